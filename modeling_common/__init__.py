@@ -1,0 +1,1 @@
+"""Everything that is not architecture. Internal: the public API is what `fa_models` exports."""

@@ -1,0 +1,1 @@
+"""Attention backends, reached only through `attention.py`."""

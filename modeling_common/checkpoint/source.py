@@ -1,0 +1,100 @@
+"""Where a checkpoint's files come from: a folder, or the hub one file at a time."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+
+
+class Source:
+    """A checkpoint folder or hub repository. Nothing is downloaded until it is asked for by name."""
+
+    def __init__(self, name_or_path: str | os.PathLike[str], subfolder: str | None = None, **hub_options: Any) -> None:
+        self.name = os.fspath(name_or_path)
+        self.subfolder = subfolder or ""
+        self.hub_options = hub_options
+        if hub_options.get("cache_dir"):
+            hub_options["cache_dir"] = Path(hub_options["cache_dir"]).expanduser()
+        path = Path(os.path.expanduser(self.name))
+        if path.suffix == ".gguf":
+            raise ValueError(f"{self.name} is a GGUF file. Load the safetensors checkpoint that it was made from.")
+        if path.is_file():
+            raise NotADirectoryError(f"{self.name} is a file. Give the folder that holds config.json and the weights.")
+        self.folder = path / self.subfolder if path.is_dir() else None
+
+    @classmethod
+    def from_options(cls, name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> "Source":
+        """Removes the keywords that locate a checkpoint from `options`, a `from_pretrained` call's."""
+        options.pop("trust_remote_code", None)  # no code from a checkpoint is ever run
+        given = {key: value for key in HUB_OPTIONS if (value := options.pop(key, None)) is not None}
+        return cls(name_or_path, options.pop("subfolder", None), **given)
+
+    def find(self, filename: str) -> Path | None:
+        """The file's local path, or None if the checkpoint has no such file."""
+        if self.folder is not None:
+            return self.folder / filename if (self.folder / filename).is_file() else None
+        try:
+            return Path(
+                huggingface_hub.hf_hub_download(self.name, filename, subfolder=self.subfolder, **self.hub_options)
+            )
+        except errors.LocalEntryNotFoundError as error:
+            if self._cached_folder() is not None:
+                return None  # offline, the cached files are the checkpoint
+            raise OSError(
+                f"{self.name} is not a folder or a cached model, and it could not be fetched from the hub. "
+                "Check the name, the connection, HF_HUB_OFFLINE and local_files_only."
+            ) from error
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise PermissionError(
+                f"{self.name} is gated. Accept its licence on its hub page, then run `hf auth login` or pass token=."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(f"{self.name} has no revision {self.hub_options.get('revision')!r}.") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise FileNotFoundError(
+                f"{self.name} is neither a folder nor a model on the hub. Check the spelling; "
+                "for a private model, run `hf auth login` or pass token=."
+            ) from error
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        path = self.find(filename)
+        return None if path is None else read_json(path)
+
+    def filenames(self) -> list[str]:
+        """Every file's name, relative to the checkpoint. When the hub can't list them, the cached ones."""
+        if self.folder is None and not self.hub_options.get("local_files_only"):
+            options = {key: self.hub_options.get(key) for key in ("revision", "token")}
+            try:
+                paths = [Path(name) for name in huggingface_hub.list_repo_files(self.name, **options)]
+                return [p.relative_to(self.subfolder).as_posix() for p in paths if p.is_relative_to(self.subfolder)]
+            except Exception:  # the transport's error types differ between releases of huggingface_hub
+                pass
+        folder = self.folder or self._cached_folder()
+        if folder is None:
+            return []
+        return sorted(p.relative_to(folder).as_posix() for glob in ("*", "*/*") for p in folder.glob(glob))
+
+    def _cached_folder(self) -> Path | None:
+        options = {key: self.hub_options.get(key) for key in ("revision", "cache_dir")}
+        for filename in ("config.json", "tokenizer.json"):
+            path = huggingface_hub.try_to_load_from_cache(self.name, Path(self.subfolder, filename).as_posix(), **options)
+            if isinstance(path, str):
+                return Path(path).parent
+        return None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content

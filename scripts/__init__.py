@@ -1,0 +1,1 @@
+"""The `fa-models` command: one module a subcommand."""

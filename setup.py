@@ -1,0 +1,48 @@
+from glob import glob
+
+from setuptools import Extension, find_packages, setup
+
+FOLDERS = {
+    "fa_models": "models",
+    "fa_models.modeling_common": "modeling_common",
+    "fa_models.scripts": "scripts",
+}
+
+# A plain shared library, loaded with ctypes: it includes neither torch's headers nor Python's.
+CPU_KERNELS = Extension(
+    "fa_models.modeling_common.kernels._native",
+    sources=sorted(glob("modeling_common/kernels/csrc/*.cpp")),
+    depends=sorted(glob("modeling_common/kernels/csrc/*.h")),
+    extra_compile_args=["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=fast", "-fno-wrapv"],
+    extra_link_args=["-fopenmp"],
+    optional=True,  # without a compiler, torch's operators take over
+    py_limited_api=True,
+)
+
+setup(
+    name="fa-models",
+    version="0.1.0",
+    description="Llama, Mistral, Phi-3 and Gemma-2 with a static KV cache on FlashAttention-2, SDPA and eager",
+    python_requires=">=3.10",
+    package_dir=FOLDERS,
+    packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
+    package_data={"fa_models": ["py.typed"]},
+    ext_modules=[CPU_KERNELS],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    install_requires=[
+        "torch>=2.11",
+        "numpy",  # safetensors writes through it, and torch warns without it
+        "safetensors>=0.5",
+        "huggingface_hub>=1.0",
+        "tokenizers>=0.22",
+        "jinja2>=3.1.6",
+        "tqdm",
+    ],
+    extras_require={
+        "flash": ["flash-attn>=2.7"],
+        "executorch": ["executorch>=1.5.1", "torchao"],
+        "bench": ["transformers>=5", "llama-cpp-python", "gguf"],
+        "test": ["pytest", "transformers>=5", "peft", "torchao", "einops", "build", "ruff", "mypy", "types-tqdm"],
+    },
+    entry_points={"console_scripts": ["fa-models = fa_models.scripts.main:main"]},
+)
