@@ -1,0 +1,86 @@
+"""What `generate` and `chat` share: turning a prompt into ids, and printing an answer as it comes."""
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..modeling_common.text.streamers import TextStreamer
+from ..modeling_common.text.tokenizer import AutoTokenizer
+
+
+def encode_chat(
+    tokenizer: AutoTokenizer, messages: Sequence[Mapping[str, Any]], system: str | None, tools: Any = None
+) -> list[int]:
+    """A chat's own system message wins over `system`. A chat that ends with the assistant's words continues them."""
+    if system is not None and messages[0].get("role") != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    unfinished = messages[-1].get("role") == "assistant"
+    return tokenizer.apply_chat_template(
+        messages, tools=tools, add_generation_prompt=not unfinished, continue_final_message=unfinished
+    )
+
+
+def encode_prompt(tokenizer: AutoTokenizer, prompt: str, system: str | None, raw: bool) -> list[int]:
+    """As a user's message if there is a chat template, else as text to continue."""
+    if not prompt.strip():
+        raise ValueError("The prompt is empty.")
+    if raw or (tokenizer.chat_template is None and system is None):
+        return tokenizer.encode(prompt)
+    return encode_chat(tokenizer, [{"role": "user", "content": prompt}], system)
+
+
+def answer_limit(prompt_length: int, max_new_tokens: int, context: int) -> int:
+    """The most tokens that an answer may have."""
+    if prompt_length >= context:
+        raise ValueError(f"The prompt has {prompt_length} tokens, which leaves no room in a context of {context}.")
+    return min(max_new_tokens, context - prompt_length)
+
+
+def stop_ids(model: Any, tokenizer: AutoTokenizer) -> list[int]:
+    """The ids that end an answer: the checkpoint's and the tokenizer's."""
+    eos = model.generation_config.eos_token_id
+    return [
+        index
+        for index in (tokenizer.eos_token_id, *([eos] if isinstance(eos, int) else eos or ()))
+        if index is not None
+    ]
+
+
+class LiveAnswer(TextStreamer):
+    """One answer, printed as it is generated. Its text so far survives an interruption."""
+
+    def __init__(self, model: Any, tokenizer: AutoTokenizer) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.model = model
+        self.stop_ids = stop_ids(model, tokenizer)
+        self.text = ""
+        self.times: list[float] = []  # when the prompt came, then each token
+        self.stopped = False
+
+    def generate(self, prompt: list[int], **options: Any) -> None:
+        input_ids = torch.tensor([prompt], device=self.model.device)
+        mask = torch.ones_like(input_ids)  # a pad token in the text is text
+        self.model.generate(input_ids, attention_mask=mask, tokenizer=self.tokenizer, streamer=self, **options)
+        limit = options["max_new_tokens"]
+        if not self.stopped and len(self.times) - 1 == limit:
+            print(f"[cut off after {limit} tokens, by --max-new-tokens or the end of the context]", file=sys.stderr)
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        self.stopped = not self.next_tokens_are_prompt and int(value) in self.stop_ids
+        if not self.stopped:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.text += text
+        if self.text:  # an error before the first word leaves stdout empty
+            super().on_finalized_text(text, stream_end)
+
+    def speed(self) -> str:
+        """The first token pays for the prompt, so the decoding rate is taken over the others."""
+        start, first, last, count = self.times[0], self.times[1], self.times[-1], len(self.times) - 1
+        rate = (count - 1) / (last - first) if count > 1 else 1 / (first - start)
+        return f"{count} tokens, {rate:.1f} tokens/s, first token after {first - start:.2f} s"

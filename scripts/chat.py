@@ -1,0 +1,130 @@
+'''Talk with a model.
+
+/reset         forget the conversation, but not the system prompt
+/exit, Ctrl-D  leave
+"""            start or end a message of several lines
+Ctrl-C         stop the answer and keep the conversation
+'''
+
+import argparse
+import contextlib
+import importlib
+import re
+import sys
+from typing import Any
+
+from ..modeling_common.text.tokenizer import AutoTokenizer
+from . import options
+from .answer import LiveAnswer, answer_limit, encode_chat
+
+_FENCE = '"""'
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser)
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument(
+        "--context", type=options.positive_int, metavar="N", help="tokens to remember (default: all that the model can)"
+    )
+    options.add_sampling_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    decoding = options.sampling_options(args)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    context = options.context_length(args)
+    if args.context and args.context > context:
+        raise ValueError(f"--context is {args.context}, but this model holds {context} tokens at most.")
+    context = args.context or context
+    # A missing template, or a system prompt that is refused or too long, shows before the weights load.
+    answer_limit(len(encode_chat(tokenizer, [{"role": "user", "content": "Hi"}], args.system)), 1, context)
+    conversation = Conversation(options.load_model(args), tokenizer, args.system, context, decoding)
+
+    with contextlib.suppress(ImportError):  # gives input() editing and history; a Windows console has its own
+        importlib.import_module("readline")
+    _note(f"{args.model} on {conversation.model.attention_kernel}; /help lists the commands")
+    while True:
+        try:
+            message = _read_message()
+            command = message.strip()
+            if command in ("/exit", "/quit"):
+                return
+            if command == "/reset":
+                conversation.messages.clear()
+                _note("the conversation starts again")
+            elif re.fullmatch(r"/[a-z?]+", command):
+                print((__doc__ or "").partition("\n\n")[2], file=sys.stderr)
+            elif command:
+                conversation.reply(message)
+        except KeyboardInterrupt:
+            print()
+            _note("Ctrl-D or /exit leaves")
+        except EOFError:
+            print()
+            return
+
+
+class Conversation:
+    """The messages so far, and a cache that spares each turn the cost of the earlier ones."""
+
+    def __init__(
+        self, model: Any, tokenizer: AutoTokenizer, system: str | None, context: int, decoding: dict[str, Any]
+    ) -> None:
+        from ..modeling_common.cache import DynamicCache
+
+        self.model = model
+        self.tokenizer = tokenizer
+        self.system = system
+        self.context = context
+        self.decoding = decoding
+        self.messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
+        self.cache = DynamicCache()
+
+    def reply(self, text: str) -> None:
+        question = {"role": "user", "content": text}
+        try:
+            prompt = self._make_room(question)
+        except ValueError as error:
+            _note(f"not sent: {error}")
+            return
+        limit = answer_limit(len(prompt), self.decoding["max_new_tokens"], self.context)
+        answer = LiveAnswer(self.model, self.tokenizer)
+        try:
+            answer.generate(prompt, past_key_values=self.cache, **self.decoding | {"max_new_tokens": limit})
+        except KeyboardInterrupt:
+            _note("stopped")
+        if answer.text:
+            self.messages += [question, {"role": "assistant", "content": answer.text}]
+
+    def _make_room(self, question: dict[str, str]) -> list[int]:
+        """The prompt for `question`, after forgetting the oldest exchanges if the context is full."""
+
+        def prompt_from(first: int) -> list[int]:
+            return encode_chat(self.tokenizer, [*self.messages[first:], question], self.system)
+
+        answer_limit(len(prompt_from(len(self.messages))), 1, self.context)  # too long even alone: forget nothing
+        budget = self.context - min(self.decoding["max_new_tokens"], self.context // 4)
+        first, prompt = 0, prompt_from(0)
+        if len(prompt) > budget and self.messages:
+            # Forgetting makes the cache start again, so free enough for several turns.
+            while len(prompt) > budget // 2 and first < len(self.messages):
+                first += 2
+                prompt = prompt_from(first)
+            _note(f"the context of {self.context} tokens is full: forgot the oldest {first} messages")
+            del self.messages[:first]
+        return prompt
+
+
+def _read_message() -> str:
+    interactive = sys.stdin.isatty()
+    text = input(">>> " if interactive else "")
+    if not text.startswith(_FENCE):
+        return text
+    text = text.removeprefix(_FENCE)
+    while not text.endswith(_FENCE):
+        text += "\n" + input("... " if interactive else "")
+    return text.removesuffix(_FENCE).strip("\n")
+
+
+def _note(text: str) -> None:
+    print(f"[{text}]", file=sys.stderr)

@@ -1,0 +1,52 @@
+"""Run Llama, Mistral, Phi-3 and Gemma-2 checkpoints from the hub or a folder."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from . import chat, generate
+
+# Each has `add_arguments(parser)` and `run(args)`, which may return an exit status. Its docstring is its help.
+SUBCOMMANDS = (generate, chat)
+
+USER_ERRORS = (ValueError, TypeError, OSError, RuntimeError, FloatingPointError, MemoryError, ImportError)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see `{self.prog} --help`)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fa-models", description=__doc__, epilog="Set FA_MODELS_TRACEBACK=1 to see errors in full.")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in SUBCOMMANDS:
+        description = module.__doc__ or ""
+        subparser = subparsers.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a subcommand and returns its exit status."""
+    args = build_parser().parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, say `head`, has had enough; Python's last flush must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except USER_ERRORS as error:
+        if os.environ.get("FA_MODELS_TRACEBACK"):
+            raise
+        print("fa-models: error:", *(str(error).splitlines() or [type(error).__name__]), file=sys.stderr)
+        return 1

@@ -1,0 +1,70 @@
+"""Flags that several subcommands share, and what they mean."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "min_p")
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def user_path(text: str) -> Path:
+    """A shell leaves the ~ in a quoted path, or in --flag=~/file, as it is."""
+    return Path(text).expanduser()
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a checkpoint folder")
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--attn", choices=("flash_attention_2", "sdpa", "eager"), help="default: the fastest backend that works"
+    )
+    group.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="default: the checkpoint's")
+    group.add_argument("--device", help="cpu, cuda, cuda:1, mps... (default: a CUDA device if there is one, else cpu)")
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    from ..auto import AutoModelForCausalLM
+
+    placement = {"device": args.device} if args.device else {"device_map": "auto"}
+    return AutoModelForCausalLM.from_pretrained(
+        args.model, attn_implementation=args.attn, dtype=args.dtype, **placement
+    )
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "decoding",
+        "The checkpoint's generation_config.json fills in what is not given.\n"
+        "--temperature, --top-k, --top-p and --min-p each turn sampling on.",
+    )
+    add = group.add_argument
+    add("--max-new-tokens", type=positive_int, default=512, metavar="N", help="longest answer (default: %(default)s)")
+    add("--temperature", type=float, metavar="T", help="higher is more varied; 0 decodes greedily")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens; 0 for all")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens whose probabilities add up to P")
+    add("--min-p", type=float, metavar="P", help="drop tokens less than P times as likely as the likeliest")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1 discourages tokens that were already used")
+    add("--seed", type=int, metavar="N", help="make sampling repeatable")
+    add("--stop", action="append", dest="stop_strings", metavar="TEXT", help="end an answer at TEXT; may be repeated")
+
+
+def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The decoding flags that were given, as keywords for `generate`."""
+    names = ["max_new_tokens", "repetition_penalty", "seed", "stop_strings", *SAMPLING_FLAGS]
+    options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    if any(name in options for name in SAMPLING_FLAGS):
+        options["do_sample"] = args.temperature != 0
+    return options
+
+
+def context_length(args: argparse.Namespace) -> int:
+    """How many tokens the model can hold, known before its weights are fetched."""
+    from ..auto import AutoConfig
+
+    return AutoConfig.from_pretrained(args.model).max_position_embeddings
