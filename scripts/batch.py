@@ -101,7 +101,7 @@ def _batches(jobs: list[Job], size: int) -> Iterator[list[Job]]:
     """Longest first, so that a lack of memory shows at once. A prompt never shortens its neighbours' answers."""
     by_length = sorted(jobs, key=lambda job: -len(job.prompt))
     for _, same_limit in itertools.groupby(by_length, key=lambda job: job.limit):
-        while batch := list(itertools.islice(same_limit, size)):  # noqa: B031 (each slice goes on from the last)
+        while batch := list(itertools.islice(same_limit, size)):
             yield batch
 
 

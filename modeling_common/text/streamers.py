@@ -27,7 +27,7 @@ class _Decoder:
         if token is None or index in self.skipped:
             return ""
         self.ids.append(index)
-        # SentencePiece decodes a run of byte tokens as a whole, and a bad byte spoils those before it: wait for its end.
+        # A run of byte tokens is decoded as a whole, and one bad byte spoils those before it: wait for its end.
         if _BYTE_TOKEN.fullmatch(token):
             return ""
         piece = self.stream.step(self.backend, self.ids[self.ids_fed :]) or ""
