@@ -1,6 +1,8 @@
 from glob import glob
+from os.path import exists
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 FOLDERS = {
     "fa_models": "models",
@@ -19,6 +21,14 @@ CPU_KERNELS = Extension(
     py_limited_api=True,
 )
 
+
+class BuildOptionalKernels(build_ext):
+    """A strict editable install links every output, and would fail on a library that didn't compile."""
+
+    def get_output_mapping(self) -> dict[str, str]:
+        return {output: built for output, built in super().get_output_mapping().items() if exists(built)}
+
+
 setup(
     name="fa-models",
     version="0.1.0",
@@ -28,6 +38,7 @@ setup(
     packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
     package_data={"fa_models": ["py.typed"]},
     ext_modules=[CPU_KERNELS],
+    cmdclass={"build_ext": BuildOptionalKernels},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
     install_requires=[
         "torch>=2.11",
