@@ -1,0 +1,156 @@
+"""Measure speed and memory, beside transformers and llama.cpp if they are installed.
+
+  fa-models bench HuggingFaceTB/SmolLM2-135M-Instruct --json results.json
+  fa-models bench path/to/config.json --workloads 1x512 --engines fa_models:sdpa llama.cpp
+
+Each engine decodes greedily from the same random prompts, on the same weights, precision and threads, in a process of
+its own. Every setting runs once; ours and each peer's fastest then take turns. Keep the machine otherwise idle.
+
+An engine's name stands for its usual settings. ENGINE:SETTING picks one:
+  fa_models      flash_attention_2, sdpa or eager, each also with +compile
+  transformers   dynamic, static or compiled
+  llama.cpp      (flash|plain)-(f32|f16|bf16)-N: its attention, its cache's type and its micro-batch
+"""
+
+import argparse
+import json
+import platform
+import re
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..options import positive_int, user_path
+from . import machine
+from .engines import Job
+from .lineup import engine_argument, installed_engines, lineup
+from .metrics import OURS, ratios
+from .race import race
+from .report import format_report
+
+
+def workload_argument(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"expected BATCHxPROMPT, such as 8x128, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id, a checkpoint folder, or a config file to fill with random weights")
+    add("--random-weights", action="store_true", help="take only the config from a hub id or folder")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
+    add("--device", help="cpu, cuda, cuda:1... (default: a CUDA device if there is one, else cpu)")
+    add("--threads", type=positive_int, metavar="N", help="default: torch's choice, one for each core")
+    add("--engines", nargs="+", type=engine_argument, metavar="ENGINE", help="default: all that are installed")
+    add(
+        "--workloads",
+        nargs="+",
+        type=workload_argument,
+        default=[(1, 512), (1, 4096), (8, 128)],
+        metavar="BATCHxPROMPT",
+        help="default: 1x512 1x4096 8x128",
+    )
+    add("--new-tokens", type=positive_int, default=64, metavar="N", help="for each row (default: %(default)s)")
+    add("--repeats", type=positive_int, default=5, metavar="N", help="runs of each setting (default: %(default)s)")
+    add(
+        "--budget",
+        type=positive_int,
+        default=30,
+        metavar="SECONDS",
+        help="stop repeating a setting on a workload once its runs have taken this long (default: %(default)s)",
+    )
+    add("--json", type=user_path, metavar="FILE", help="also write the results, with every sample, to FILE")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.new_tokens < 2:
+        raise ValueError("--new-tokens must be at least 2, because the first token is the prefill's.")
+    if args.json:
+        args.json.open("a").close()  # a path that can't be written fails now, not after the runs
+    with tempfile.TemporaryDirectory(prefix="fa-models-bench-") as folder:
+        report = benchmark(args, Path(folder))
+    if args.json:
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
+    print(format_report(report))
+    if any(all(result["error"] for result in workload["results"]) for workload in report["workloads"]):
+        raise RuntimeError("No engine could run one of the workloads.")
+
+
+def benchmark(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    threads = args.threads or torch.get_num_threads()
+    torch.set_num_threads(threads)
+    hardware = machine.describe(device)
+    names = args.engines or installed_engines()
+
+    random_weights = args.random_weights or user_path(args.model).is_file()
+    model = load_model(args.model, args.dtype, random_weights)
+    config, dtype, weight_bytes = model.config, model.dtype, machine.weight_bytes_read(model)
+    dtype_name = str(dtype).removeprefix("torch.")
+    entrants = lineup(names, dtype, device)
+    weights = {engine: str(folder) if random_weights else args.model for engine, _ in entrants}
+    if random_weights:
+        model.save_pretrained(folder)
+    if "llama.cpp" in weights:
+        from .gguf_file import caveat, write_gguf
+
+        weights["llama.cpp"] = str(folder / "model.gguf")
+        write_gguf(model, folder / "model.gguf")
+    del model
+
+    meter = machine.BandwidthMeter(device)
+    workloads = []
+    for batch, length in args.workloads:
+        prompts = torch.randint(config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0)).tolist()
+        jobs = [
+            Job(engine, setting, weights[engine], dtype_name, str(device), threads, prompts, args.new_tokens)
+            for engine, setting in entrants
+        ]
+        workloads.append(
+            {
+                "batch": batch,
+                "prompt_length": length,
+                "new_tokens": args.new_tokens,
+                "step_bytes": weight_bytes + machine.cache_bytes_read(config, dtype, batch, length, args.new_tokens),
+                "caveat": caveat(config, length + args.new_tokens) if "llama.cpp" in weights else None,
+                "results": race(jobs, args.repeats, args.budget, between_rounds=meter.measure),
+            }
+        )
+    for workload in workloads:
+        add_comparisons(workload, meter.bytes_per_second)
+
+    peers = {"transformers": "transformers", "llama.cpp": "llama-cpp-python"}
+    packages = ["fa-models", "torch", *(package for engine, package in peers.items() if engine in weights)]
+    return {
+        "model": args.model,
+        "random_weights": random_weights,
+        "dtype": dtype_name,
+        "device": str(device),
+        "threads": threads,
+        "machine": hardware,
+        "versions": {"python": platform.python_version(), **{package: version(package) for package in packages}},
+        "bandwidth": meter.bytes_per_second,
+        "workloads": workloads,
+    }
+
+
+def load_model(name: str, dtype: str | None, random_weights: bool) -> Any:
+    from ...auto import AutoConfig, AutoModelForCausalLM
+
+    if not random_weights:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device="cpu")
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
+
+
+def add_comparisons(workload: dict[str, Any], bandwidth: float) -> None:
+    for result in workload["results"]:
+        if not result["error"]:
+            steps_per_second = result["metrics"]["decode"]["median"] / workload["batch"]
+            result["bandwidth_share"] = steps_per_second * workload["step_bytes"] / bandwidth
+            if result["engine"] == OURS:
+                result["ratios"] = ratios(result, workload["results"])

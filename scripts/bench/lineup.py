@@ -1,0 +1,61 @@
+"""Which engines run, and in which settings."""
+
+import argparse
+import re
+import sys
+from importlib.util import find_spec
+
+import torch
+
+from .metrics import OURS
+
+BACKENDS = ("flash_attention_2", "sdpa", "eager")
+SETTING_PATTERNS = {
+    OURS: rf"({'|'.join(BACKENDS)})(\+compile)?",
+    "llama.cpp": r"(flash|plain)-(f32|f16|bf16)-[1-9]\d*",
+    "transformers": r"dynamic|static|compiled",
+}
+REQUIRED_MODULES = {OURS: (), "llama.cpp": ("llama_cpp", "gguf"), "transformers": ("transformers",)}
+
+
+def engine_argument(text: str) -> str:
+    engine, _, setting = text.partition(":")
+    if engine not in SETTING_PATTERNS:
+        raise argparse.ArgumentTypeError(f"{engine!r} is not one of {', '.join(SETTING_PATTERNS)}")
+    if setting and not re.fullmatch(SETTING_PATTERNS[engine], setting):
+        raise argparse.ArgumentTypeError(f"{engine} has no setting {setting!r}")
+    if missing := missing_modules(engine):
+        raise argparse.ArgumentTypeError(f"{engine} needs {missing}, from the `bench` extra")
+    return text
+
+
+def missing_modules(engine: str) -> str:
+    return " and ".join(module for module in REQUIRED_MODULES[engine] if find_spec(module) is None)
+
+
+def installed_engines() -> list[str]:
+    for engine in filter(missing_modules, REQUIRED_MODULES):
+        print(f"{engine} is left out: it needs {missing_modules(engine)}, from the `bench` extra.", file=sys.stderr)
+    return [engine for engine in REQUIRED_MODULES if not missing_modules(engine)]
+
+
+def default_settings(engine: str, dtype: torch.dtype, device: torch.device) -> list[str]:
+    if engine == OURS:
+        return [*BACKENDS, *(f"{backend}+compile" for backend in BACKENDS[:2] if device.type == "cuda")]
+    if engine == "transformers":
+        return ["dynamic", "static", "compiled"]
+    # llama.cpp's cache is as wide as ours. Its default is f16, also for bf16 weights.
+    cache_types = {torch.float32: ["f32"], torch.float16: ["f16"], torch.bfloat16: ["f16", "bf16"]}[dtype]
+    settings = [f"{attention}-{cache_type}-512" for cache_type in cache_types for attention in ("flash", "plain")]
+    # Small micro-batches keep a CPU's scores in its caches; large ones fill a GPU.
+    return [*settings, f"plain-{cache_types[0]}-128" if device.type == "cpu" else f"flash-{cache_types[0]}-2048"]
+
+
+def lineup(names: list[str], dtype: torch.dtype, device: torch.device) -> list[tuple[str, str]]:
+    """(engine, setting) pairs, from names that are ENGINE or ENGINE:SETTING."""
+    pairs = [
+        (engine, setting)
+        for engine, _, given in (name.partition(":") for name in names)
+        for setting in ([given] if given else default_settings(engine, dtype, device))
+    ]
+    return list(dict.fromkeys(pairs))
