@@ -1,0 +1,43 @@
+"""Llama, Mistral, Phi-3 and Gemma-2, with a static KV cache on FlashAttention-2, SDPA and eager attention."""
+
+from .auto import AutoConfig, AutoModelForCausalLM
+from .cache_utils import DynamicCache, HybridCache, SlidingWindowCache, StaticCache
+from .gemma2 import Gemma2Config, Gemma2ForCausalLM
+from .llama import LlamaConfig, LlamaForCausalLM
+from .mistral import MistralConfig, MistralForCausalLM
+from .modeling_common.generation.config import GenerationConfig
+from .modeling_common.generation.sampling import LogitsProcessor, LogitsProcessorList, set_seed
+from .modeling_common.generation.stopping import StoppingCriteria, StoppingCriteriaList
+from .modeling_common.text.streamers import TextIteratorStreamer, TextStreamer
+from .modeling_common.text.tokenizer import AutoTokenizer
+from .phi3 import Phi3Config, Phi3ForCausalLM
+from .pipelines import pipeline
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AutoConfig",
+    "AutoModelForCausalLM",
+    "AutoTokenizer",
+    "DynamicCache",
+    "Gemma2Config",
+    "Gemma2ForCausalLM",
+    "GenerationConfig",
+    "HybridCache",
+    "LlamaConfig",
+    "LlamaForCausalLM",
+    "LogitsProcessor",
+    "LogitsProcessorList",
+    "MistralConfig",
+    "MistralForCausalLM",
+    "Phi3Config",
+    "Phi3ForCausalLM",
+    "SlidingWindowCache",
+    "StaticCache",
+    "StoppingCriteria",
+    "StoppingCriteriaList",
+    "TextIteratorStreamer",
+    "TextStreamer",
+    "pipeline",
+    "set_seed",
+]

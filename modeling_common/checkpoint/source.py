@@ -1,5 +1,6 @@
 """Where a checkpoint's files come from: a folder, or the hub one file at a time."""
 
+import fnmatch
 import json
 import os
 from pathlib import Path
@@ -9,6 +10,16 @@ import huggingface_hub
 from huggingface_hub import errors
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+OTHER_FORMATS = {
+    "adapter_config.json": "It holds only a peft adapter: load its base model, then peft.PeftModel.from_pretrained.",
+    "model-*-of-*.safetensors": "It has shards, so download the whole checkpoint again, its JSON files included.",
+    "pytorch_model*.bin": (
+        "It has pickled .bin weights, which can run code and are never read. "
+        "Convert them once: load them in transformers and call save_pretrained."
+    ),
+    "consolidated*": "Its consolidated weights are in their maker's own format: use the Hugging Face conversion.",
+    "*.gguf": "It holds GGUF files: load the safetensors checkpoint that they were made from.",
+}
 
 
 class Source:
@@ -81,10 +92,20 @@ class Source:
             return []
         return sorted(p.relative_to(folder).as_posix() for glob in ("*", "*/*") for p in folder.glob(glob))
 
+    def explain_missing(self, wanted: str) -> str:
+        """Says what the checkpoint holds in place of `wanted`, and what to do about it."""
+        names = self.filenames()
+        for pattern, advice in OTHER_FORMATS.items():
+            if fnmatch.filter(names, pattern):
+                return f"{self.name} has no {wanted}. {advice}"
+        return f"{self.name} has no {wanted}. It holds: {', '.join(names[:12]) or 'nothing'}."
+
     def _cached_folder(self) -> Path | None:
         options = {key: self.hub_options.get(key) for key in ("revision", "cache_dir")}
         for filename in ("config.json", "tokenizer.json"):
-            path = huggingface_hub.try_to_load_from_cache(self.name, Path(self.subfolder, filename).as_posix(), **options)
+            path = huggingface_hub.try_to_load_from_cache(
+                self.name, Path(self.subfolder, filename).as_posix(), **options
+            )
             if isinstance(path, str):
                 return Path(path).parent
         return None

@@ -1,0 +1,70 @@
+"""The flash-attn package. `flash_attn_with_kvcache` reads the cache where it lies, for prefill and decoding alike."""
+
+import torch
+from torch import Tensor
+
+from . import cuda
+from .interface import AttentionSpec, Backend, Needs, Span
+
+OLDEST_VERSION = (2, 7)
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
+    starts, window_left = None, -1
+    if spec.window is not None and spec.window < keys.shape[2]:
+        if query.shape[1] == 1:
+            # Any window argument would stop the kernel from reading a KV head once for its whole group.
+            starts = span.window_starts(spec.window)
+        else:
+            window_left = spec.window - 1  # flash-attn doesn't count the query's own key
+    call = _operator if torch.compiler.is_compiling() else _with_kvcache
+    return call(query, keys, values, span.ends, starts, spec.scale, window_left, spec.softcap or 0.0)
+
+
+def _with_kvcache(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    ends: Tensor,
+    starts: Tensor | None,
+    scale: float,
+    left: int,
+    cap: float,
+) -> Tensor:
+    import flash_attn
+
+    out = flash_attn.flash_attn_with_kvcache(
+        query,
+        keys.transpose(1, 2),
+        values.transpose(1, 2),
+        cache_seqlens=ends,
+        cache_leftpad=starts,
+        softmax_scale=scale,
+        causal=True,
+        window_size=(left, 0) if left >= 0 else (-1, -1),
+        softcap=cap,
+    )
+    return out.contiguous()
+
+
+# flash-attn registers no operator for this function, so a graph would break at it.
+_operator = torch.library.custom_op("fa_models::flash_attn_with_kvcache", _with_kvcache, mutates_args=())
+_operator.register_fake(lambda query, *_: query.new_empty(query.shape))
+
+
+def obstacle(needs: Needs) -> str | None:
+    return cuda.obstacle(needs) or import_problem()
+
+
+def import_problem() -> str | None:
+    try:
+        import flash_attn
+    except Exception as error:  # a build for another torch fails in many ways
+        return f"flash-attn can't be imported ({error}); install it for this torch with `{cuda.INSTALL_FLASH_ATTN}`"
+    version = getattr(flash_attn, "__version__", "0")  # FlashAttention-4 alone leaves a bare namespace
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_VERSION:
+        return f"it needs flash-attn 2.7 or later, not {version}; run `{cuda.INSTALL_FLASH_ATTN} --upgrade`"
+    return None
+
+
+BACKEND = Backend("flash_attn_with_kvcache", attend, obstacle, is_probed=True)

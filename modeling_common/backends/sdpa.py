@@ -1,0 +1,58 @@
+"""torch's scaled_dot_product_attention, on any device.
+
+Queries go in blocks, each over only the slots that it can see, so that no mask grows with the length squared.
+SDPA has no soft-cap, so a capped layer's blocks take the plain formula.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import eager
+from .interface import AttentionSpec, Backend, Span
+
+# A block's mask or scores have at most about this many elements.
+CPU_BLOCK_ELEMENTS = 2**21
+ACCELERATOR_BLOCK_ELEMENTS = 2**27
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
+    batch, tokens, heads, _ = query.shape
+    kv_heads, slots = keys.shape[1:3]
+    if span.in_graph:  # lengths are unknown and `tokens` may be symbolic: one block over every slot
+        mask = span.once(("mask", spec.window), lambda: eager.visible(span.positions(tokens), 0, slots, spec.window))
+        return _attend_block(query, keys, values, mask, spec)
+
+    shortest, longest = span.bounds(tokens, slots)
+    window = min(spec.window or slots, slots)
+    if shortest == longest == tokens <= window and spec.softcap is None and query.is_cpu:
+        inputs = query.transpose(1, 2), keys[:, :, :tokens], values[:, :, :tokens]
+        return F.scaled_dot_product_attention(*inputs, is_causal=True, scale=spec.scale, enable_gqa=True).transpose(
+            1, 2
+        )
+
+    per_query = batch * (heads if spec.softcap else heads // kv_heads) * min(longest + 1, window + tokens)
+    step = max(16, (CPU_BLOCK_ELEMENTS if query.is_cpu else ACCELERATOR_BLOCK_ELEMENTS) // per_query)
+    blocks = []
+    for begin in range(0, tokens, step):
+        end = min(begin + step, tokens)
+        first, last = max(0, shortest - tokens + begin + 1 - window), max(1, longest - tokens + end)
+        sees_all = tokens == 1 and shortest == longest and spec.softcap is None
+        block_mask = None if sees_all else eager.visible(span.positions(tokens)[:, begin:end], first, last, spec.window)
+        block = query[:, begin:end], keys[:, :, first:last], values[:, :, first:last]
+        blocks.append(_attend_block(*block, block_mask, spec))
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
+
+
+def _attend_block(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
+    if mask is not None and spec.softcap is not None:
+        return eager.attend_masked(query, keys, values, mask, spec)
+    # Grouping by hand keeps CUDA's fused kernels, which take a mask or grouped heads but not both.
+    kv_heads = keys.shape[1]
+    if mask is not None:
+        mask = mask[:, :, None].expand(-1, -1, query.shape[2] // kv_heads, -1, -1).flatten(2, 3)
+    out = F.scaled_dot_product_attention(eager.group_heads(query, kv_heads), keys, values, mask, scale=spec.scale)
+    return eager.ungroup_heads(out, query)
+
+
+BACKEND = Backend("sdpa", attend)

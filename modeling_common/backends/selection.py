@@ -1,0 +1,61 @@
+"""Chooses the kernel behind an `attn_implementation`."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ..kernels import library
+from . import eager, flash_cpu, flash_package, flash_torch, probe, sdpa
+from .interface import Backend, Needs
+
+FLASH = "flash_attention_2"
+IMPLEMENTATIONS = (FLASH, "sdpa", "eager")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    backend: Backend
+    problem: str | None
+    is_wrong: bool = False  # it could run, and failed its probe
+
+
+def flash_kernels(device: torch.device) -> tuple[Backend, ...]:
+    """Fastest first."""
+    return {"cpu": (flash_cpu.BACKEND,), "cuda": (flash_package.BACKEND, flash_torch.BACKEND)}.get(device.type, ())
+
+
+def judge_flash_kernels(needs: Needs) -> Iterator[Verdict]:
+    """Up to and including the first one that can run."""
+    for backend in flash_kernels(needs.device):
+        if backend.obstacle is not None and (problem := backend.obstacle(needs)):
+            yield Verdict(backend, problem)
+            continue
+        problem = probe.mismatch(backend, needs) if backend.is_probed else None
+        yield Verdict(backend, problem, is_wrong=problem is not None)
+        return
+
+
+def choose_backend(implementation: str | None, needs: Needs) -> Backend:
+    if implementation is not None and implementation not in IMPLEMENTATIONS:
+        raise ValueError(f"attn_implementation must be one of {', '.join(IMPLEMENTATIONS)}, not {implementation!r}.")
+    if needs.device.type == "cpu":
+        library.warn_once_if_missing()
+    if implementation == "eager":
+        return eager.BACKEND
+    if implementation == "sdpa" or needs.device.type == "meta":  # the real choice is made once there are weights
+        return sdpa.BACKEND
+
+    verdicts = list(judge_flash_kernels(needs))
+    if verdicts and verdicts[-1].problem is None:
+        return verdicts[-1].backend
+    problems = " ".join(f"{verdict.backend.name}: {verdict.problem}." for verdict in verdicts)
+    if implementation == FLASH:
+        raise ValueError(
+            f"{FLASH} can't run on {needs.device}. {problems or 'There is no flash kernel for this device.'} "
+            'attn_implementation="sdpa" gives the same results.'
+        )
+    if verdicts and verdicts[-1].is_wrong:
+        warnings.warn(f"Using sdpa. {problems}", stacklevel=2)
+    return sdpa.BACKEND

@@ -1,0 +1,72 @@
+"""`from_pretrained` and `from_config`."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from .. import spellings
+from ..backends.selection import choose_backend
+from ..config import ModelConfig, read_config
+from ..generation.config import GenerationConfig
+from ..layers import Embedding, Linear, RMSNorm
+from . import weights
+from .source import Source
+
+if TYPE_CHECKING:
+    from ..causal_lm import CausalLM
+
+Model = TypeVar("Model", bound="CausalLM")
+
+
+def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Model:
+    device, dtype, implementation = spellings.pop_placement(options)
+    config = options.pop("config", None)
+    values = read_config(name_or_path, dict(options)) if config is None else config.to_dict()
+    source = Source.from_options(name_or_path, options)
+    config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
+    model = skeleton(model_class, config)
+    if known_dtype := dtype or config.dtype:  # refuse an impossible choice before any download
+        choose_backend(implementation, model.attention_needs(device, known_dtype))
+
+    stored = weights.match_tensors(model, weights.list_tensors(source))
+    trained_in = config.dtype or weights.DTYPES[stored[weights.EMBEDDING].dtype]
+    config.dtype = dtype = dtype or trained_in
+    if dtype == torch.float16 and (trained_in == torch.bfloat16 or config.overflows_float16):
+        warnings.warn(
+            f"{source.name} was not trained in float16, and its activations may overflow it. Prefer bfloat16.",
+            stacklevel=3,
+        )
+    model.generation_config = GenerationConfig.from_checkpoint(source.read_json("generation_config.json"), config)
+    with torch.inference_mode(False):
+        weights.read_weights(model, stored, device, dtype)
+    model.set_attn_implementation(implementation)
+    return model.eval()
+
+
+def from_config(model_class: type[Model], config: ModelConfig, options: dict[str, Any]) -> Model:
+    device, dtype, implementation = spellings.pop_placement(options)
+    options.pop("trust_remote_code", None)
+    config = model_class.config_class.from_dict(config.to_dict(), **options)
+    config.dtype = dtype or config.dtype or torch.get_default_dtype()
+    model = skeleton(model_class, config)
+    initialise(model.to(config.dtype).to_empty(device=device))
+    model.set_attn_implementation(implementation)
+    return model
+
+
+def skeleton(model_class: Callable[..., Model], config: ModelConfig) -> Model:
+    """The model on the meta device: names and shapes, and no memory."""
+    with torch.device("meta"):
+        return model_class(config)
+
+
+def initialise(model: "CausalLM") -> None:
+    model.tie_weights()
+    for module in model.modules():
+        if isinstance(module, Linear | Embedding):
+            module.reset_parameters(model.config.initializer_range)
+        elif isinstance(module, RMSNorm):
+            module.reset_parameters()

@@ -1,0 +1,173 @@
+"""What the four configs share: the common fields, reading and writing config.json, and validation."""
+
+import copy
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from . import limits, rope, spellings
+from .checkpoint.source import Source, read_json
+
+Config = TypeVar("Config", bound="ModelConfig")
+LAYER_TYPES = ("full_attention", "sliding_attention")
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+@dataclass(init=False)
+class ModelConfig:
+    """Fields have config.json's names. Other keys are kept as plain attributes, and saved again."""
+
+    model_type: ClassVar[str]
+    other_model_types: ClassVar[tuple[str, ...]] = ()
+    overflows_float16: ClassVar[bool] = False  # whatever dtype its checkpoints are stored in
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    num_key_value_heads: int = None  # type: ignore[assignment]  # None: one for each attention head
+    head_dim: int = None  # type: ignore[assignment]  # None: hidden_size / num_attention_heads
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_table: str | None = None  # "short" or "long" pins LongRoPE to one table
+    attention_dropout: float = 0.0
+    tie_word_embeddings: bool = False
+    initializer_range: float = 0.02
+    use_cache: bool = True
+    bos_token_id: int | None = 1
+    eos_token_id: int | list[int] | None = 2
+    pad_token_id: int | None = None
+    dtype: torch.dtype | None = None
+
+    def __init__(self, **values: Any) -> None:
+        model_type = values.pop("model_type", self.model_type)
+        if model_type not in (self.model_type, *self.other_model_types):
+            raise ValueError(f"This is a {model_type} config, not a {self.model_type} one. Use the Auto classes.")
+        if values.get("quantization_config"):
+            spellings.refuse("A quantised checkpoint (quantization_config)", spellings.QUANTISE)
+        self._name_or_path = ""
+        vars(self).update({field.name: field.default for field in dataclasses.fields(self)})
+        vars(self).update(copy.deepcopy(spellings.config_fields(values)))
+        self.dtype = spellings.parse_dtype(self.dtype)
+        for name in SIZES:
+            limits.require_int(name, getattr(self, name))
+        if self.num_key_value_heads is None:
+            self.num_key_value_heads = self.num_attention_heads
+        if self.head_dim is None:
+            self.head_dim = self.hidden_size // self.num_attention_heads
+        self.__post_init__()
+        self.validate()
+
+    def __post_init__(self) -> None:
+        """A family's own adjustments, made before validation."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # An assignment in another spelling must reach the field that the model reads.
+        vars(self).update(spellings.config_fields({name: value}))
+
+    @property
+    def layer_windows(self) -> list[int | None]:
+        """How many keys a query sees in each layer, its own included. None is all of them."""
+        return [None] * self.num_hidden_layers
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def torch_dtype(self) -> torch.dtype | None:
+        return self.dtype
+
+    @property
+    def rope_parameters(self) -> dict[str, Any]:
+        return {"rope_type": "default", **(self.rope_scaling or {}), "rope_theta": self.rope_theta}
+
+    def windows_of(self, window: int | None, layer_types: list[str] | None) -> list[int | None]:
+        """`layer_windows` for a family with a sliding window. Without `layer_types`, every layer slides."""
+        if window is not None:
+            limits.require_int("sliding_window", window)
+        if layer_types is None:
+            return [window] * self.num_hidden_layers
+        if len(layer_types) != self.num_hidden_layers or any(kind not in LAYER_TYPES for kind in layer_types):
+            raise ValueError(
+                f"layer_types must name one of {LAYER_TYPES} for each of the {self.num_hidden_layers} layers, "
+                f"not {layer_types!r}."
+            )
+        return [window if kind == "sliding_attention" else None for kind in layer_types]
+
+    def validate(self) -> None:
+        for name in (*SIZES, "num_key_value_heads", "head_dim", "max_position_embeddings"):
+            limits.require_int(name, getattr(self, name))
+        for name in ("rms_norm_eps", "rope_theta"):
+            limits.require_positive(name, getattr(self, name))
+        for name in ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"):
+            if getattr(self, name, None) is not None:
+                limits.require_positive(name, getattr(self, name))
+        if getattr(self, "use_bidirectional_attention", False):
+            spellings.refuse("use_bidirectional_attention", "attention here is always causal")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_key_value_heads ({self.num_key_value_heads}) must divide "
+                f"num_attention_heads ({self.num_attention_heads})."
+            )
+        self._validate_size()
+        self.layer_windows  # noqa: B018  (reading it checks it)
+        rope.validate(self)
+
+    def _validate_size(self) -> None:
+        attention = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
+        tables = 1 if self.tie_word_embeddings else 2
+        layers = self.num_hidden_layers * (attention + 3 * self.intermediate_size)
+        parameters = self.hidden_size * (tables * self.vocab_size + layers)
+        for name, value, limit in (
+            ("num_hidden_layers", self.num_hidden_layers, limits.MAX_LAYERS),
+            ("head_dim", self.head_dim, limits.MAX_HEAD_DIM),
+            ("The number of parameters", parameters, limits.MAX_PARAMETERS),
+        ):
+            if value > limit:
+                needed = limits.describe_bytes(parameters * (self.dtype or torch.float32).itemsize)
+                raise ValueError(f"{name} is {value:,}, past the limit of {limit:,}. The weights would need {needed}.")
+
+    @classmethod
+    def from_dict(cls: type[Config], values: dict[str, Any], **overrides: Any) -> Config:
+        known = {*(field.name for field in dataclasses.fields(cls)), *values}
+        overrides = spellings.config_fields(overrides)
+        for name in overrides.keys() - known:
+            spellings.refuse_unknown(cls.__name__, name, known)
+        return cls(**{**spellings.config_fields(values), **overrides})
+
+    @classmethod
+    def from_pretrained(cls: type[Config], name_or_path: str | os.PathLike[str], **options: Any) -> Config:
+        """From a hub id, a folder or a JSON file. Keywords that don't locate the file override its fields."""
+        return cls.from_dict(read_config(name_or_path, options), **options)
+
+    def to_dict(self) -> dict[str, Any]:
+        """In the spelling that transformers 4.x and 5.x both read."""
+        values = {name: copy.deepcopy(value) for name, value in vars(self).items() if not name.startswith("_")}
+        values["dtype"] = values["torch_dtype"] = self.dtype and str(self.dtype).removeprefix("torch.")
+        for name in ("rope_table", "layer_types"):  # transformers takes the mere presence of layer_types to matter
+            if values.get(name) is None:
+                values.pop(name, None)
+        return {"model_type": self.model_type, **values}
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+
+
+def read_config(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
+    """The contents of config.json. Removes the keywords that locate it from `options`."""
+    path = Path(os.path.expanduser(name_or_path))
+    is_json_file = path.suffix == ".json" and path.is_file()
+    source = Source.from_options(path.parent if is_json_file else name_or_path, options)
+    values = read_json(path) if is_json_file else source.read_json("config.json")
+    if values is None:
+        raise FileNotFoundError(source.explain_missing("config.json"))
+    return {**values, "_name_or_path": os.fspath(name_or_path)}

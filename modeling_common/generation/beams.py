@@ -1,0 +1,101 @@
+"""Beam search, with transformers' scoring and stopping rules."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from .config import Settings
+from .decoder import Decoder
+from .loop import Trace, require_finite
+from .sampling import Sampler, spread
+from .stopping import Stopper
+
+UNSTARTED = -1e9  # the score of a prompt's spare copies, so that the first step branches from one beam
+
+
+@dataclass
+class Hypothesis:
+    score: float
+    tokens: Tensor
+    ancestry: Tensor  # the row that it came from at each step
+
+
+class Finished:
+    """The best complete sequences of one prompt."""
+
+    def __init__(self, settings: Settings, new_tokens: int) -> None:
+        self.settings, self.new_tokens = settings, new_tokens
+        self.best: list[Hypothesis] = []
+        self.is_final = False
+
+    def add(self, total: float, tokens: Tensor, ancestry: Tensor) -> None:
+        if not self.is_final:
+            self.best.append(Hypothesis(total / len(ancestry) ** self.settings.length_penalty, tokens, ancestry))
+            self.best = sorted(self.best, key=lambda found: -found.score)[: self.settings.num_beams]
+
+    def close_if_unbeatable(self, best_running_total: float, step: int) -> None:
+        settings = self.settings
+        if len(self.best) == settings.num_beams:
+            length = self.new_tokens if settings.early_stopping == "never" and settings.length_penalty > 0 else step
+            is_beatable = best_running_total / length**settings.length_penalty > self.best[-1].score
+            self.is_final |= settings.early_stopping is True or not is_beatable
+
+
+def beam_search(decoder: Decoder, sampler: Sampler, stopper: Stopper, new_tokens: int) -> dict[str, Any]:
+    settings, prompt, beams = decoder.settings, decoder.prompt, decoder.settings.num_beams
+    rows = [row for row in range(prompt.batch) for _ in range(beams)]
+    sequences, logits = prompt.ids[rows], decoder.prefill()[rows]
+    decoder.reorder(rows)
+    ancestry = sequences[:, :0]
+    totals = torch.tensor([0.0, *[UNSTARTED] * (beams - 1)] * prompt.batch, device=logits.device)
+    finished, trace = [Finished(settings, new_tokens) for _ in range(prompt.batch)], Trace(settings)
+
+    for step in range(1, new_tokens + 1):
+        scores = sampler.adjust(sequences, logits.float().log_softmax(-1))
+        if settings.do_sample:
+            scores = spread(*sampler.shortlist(scores), scores)
+        trace.add(logits, scores)
+        totals, parents, tokens = _candidates(scores + totals[:, None], prompt.batch, sampler)
+        sequences = torch.cat((sequences[parents], tokens[:, None]), dim=1)
+        ancestry = torch.cat((ancestry[parents], parents[:, None]), dim=1)
+        ended = (stopper(sequences, trace.scores) | (step == new_tokens)).tolist()
+
+        going, candidates, total_list = [], len(sequences) // prompt.batch, totals.tolist()
+        for row, results in enumerate(finished):
+            own = range(row * candidates, (row + 1) * candidates)
+            for i in own[:beams]:
+                if ended[i]:
+                    results.add(total_list[i], sequences[i], ancestry[i])
+            going += sorted(own, key=ended.__getitem__)[:beams]
+            results.close_if_unbeatable(-math.inf if ended[going[-beams]] else total_list[going[-beams]], step)
+        if all(results.is_final for results in finished):
+            break
+        totals = totals[going] + totals.new_tensor([UNSTARTED * ended[i] for i in going])
+        sequences, ancestry = sequences[going], ancestry[going]
+        decoder.reorder(parents[going].tolist())
+        logits = decoder.next_logits(sequences)
+
+    best = [found for results in finished for found in results.best[: settings.num_return_sequences]]
+    return {
+        "sequences": pad_sequence([found.tokens for found in best], True, settings.fill_token or 0),
+        "sequences_scores": totals.new_tensor([found.score for found in best]) if settings.output_scores else None,
+        "beam_indices": pad_sequence([found.ancestry for found in best], True, -1),
+        **trace.first(step),
+    }
+
+
+def _candidates(totals: Tensor, batch: int, sampler: Sampler) -> tuple[Tensor, Tensor, Tensor]:
+    """Each prompt's best continuations, in order: enough to fill the beams even if every beam also ends here."""
+    beams, vocab = len(totals) // batch, totals.shape[1]
+    totals = totals.view(batch, -1)
+    require_finite([totals.amax(-1)])
+    ranked = sampler.race(totals) if sampler.settings.do_sample else totals
+    picks = ranked.topk(min(sampler.fewest_kept, vocab) * beams).indices
+    totals, order = totals.gather(1, picks).sort(dim=1, descending=True, stable=True)
+    picks = picks.gather(1, order)
+    parents = picks // vocab + beams * torch.arange(batch, device=picks.device)[:, None]
+    return totals.flatten(), parents.flatten(), picks.flatten() % vocab

@@ -1,0 +1,137 @@
+"""Runs decode steps, by recording one and replaying it where that is safe: a CUDA graph, or a tape on a CPU."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..cache import StaticCache
+from ..graphs import prechecked
+from ..kernels.tape import Tape
+from ..plain import has_own_forward, is_plain
+from .cuda_graph import CudaGraph
+
+if TYPE_CHECKING:
+    from ..causal_lm import CausalLM
+
+
+class Recording(Protocol):
+    output: Tensor
+
+    def replay(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Recorder:
+    record: Callable[[Callable[[], Tensor], torch.device], Recording]  # it also runs the step, once
+    # A CUDA graph: it needs a plain run first, is worth keeping between calls, and runs ahead of the host.
+    is_graph: bool
+
+
+CUDA_GRAPH = Recorder(CudaGraph, is_graph=True)
+CPU_TAPE = Recorder(lambda step, _: Tape(step), is_graph=False)
+
+
+def recorder_for(model: "CausalLM", compiles: bool) -> Recorder | None:
+    if model.device.type == "cuda":
+        return CUDA_GRAPH
+    # The other CPU backends are quicker unrecorded, where they can look how much of the cache is filled.
+    return CPU_TAPE if model.attention_kernel.startswith("flash_cpu") and not compiles else None
+
+
+@dataclass
+class Kept:
+    """Recorded steps, and the cache that `generate` made for them. It must not refer to the model."""
+
+    signature: Any = None  # everything that the recordings took for fixed
+    recordings: dict[int, tuple[Tensor, Recording] | None] = field(default_factory=dict)  # by width; None: warmed up
+    cache: StaticCache | None = None
+    has_failed: bool = False
+
+
+# Beside the models and not on them, so that they can be copied and pickled.
+_kept: "weakref.WeakKeyDictionary[CausalLM, Kept]" = weakref.WeakKeyDictionary()
+
+
+def release(model: "CausalLM") -> None:
+    _kept.pop(model, None)
+
+
+@functools.cache
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(forward, fullgraph=True)
+
+
+class Stepper:
+    """The decode steps of one `generate`."""
+
+    def __init__(self, model: "CausalLM", compiles: bool) -> None:
+        self.model = model
+        self.kept = _kept.pop(model, Kept())  # taken, so that another thread's call makes its own
+        self.call: Callable[..., Any] = model
+        if compiles and has_own_forward(model):
+            self.call = functools.partial(_compiled(type(model).__call__), model)
+        is_watched = torch._C._len_torch_dispatch_stack() > 0
+        self.recorder = recorder_for(model, compiles) if is_plain(model) and not is_watched else None
+        self._model_signature = (
+            [parameter.data_ptr() for parameter in model.parameters()] if self.recorder else None,
+            model.rope.frequencies.data_ptr(),
+            model.attention_kernel,
+            model.config.to_dict(),
+            compiles,
+        )
+
+    @property
+    def uses_graph(self) -> bool:
+        return self.recorder is not None and self.recorder.is_graph
+
+    def bind(self, cache: StaticCache, batch: int) -> None:
+        """Call it before stepping, and again if the batch or the cache's buffers change."""
+        signature = self._model_signature, batch, [(buffer.data_ptr(), buffer.shape) for buffer in cache.buffers()]
+        if self.kept.signature != signature:
+            self.kept.signature, self.kept.recordings = signature, {}
+        self.cache = cache
+
+    def keep(self, cache: StaticCache | None) -> None:
+        """Leaves the graph, and `cache` if no one else has it, for the next call."""
+        if self.uses_graph:
+            self.kept.cache = cache
+            _kept[self.model] = self.kept
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Logits for (batch, width) tokens. They may be overwritten by the next step."""
+        if self.recorder is None or self.kept.has_failed:
+            return self._forward(tokens)
+        width, recordings = tokens.shape[1], self.kept.recordings
+        with self.cache.changing():
+            if (recorded := recordings.get(width)) is not None:
+                inputs, recording = recorded
+                inputs.copy_(tokens)
+                recording.replay()
+                return recording.output
+            with prechecked():
+                if self.recorder.is_graph and width not in recordings:
+                    recordings[width] = None
+                    return self._forward(tokens.clone(memory_format=torch.contiguous_format))
+                return self._record(self.recorder, tokens)
+
+    def _record(self, recorder: Recorder, tokens: Tensor) -> Tensor:
+        inputs = tokens.clone(memory_format=torch.contiguous_format)
+        try:
+            recording = recorder.record(lambda: self._forward(inputs), inputs.device)
+        except RuntimeError as error:  # a step commits to the cache last, so it can simply be run again
+            self.kept.has_failed = True
+            warnings.warn(
+                f"The decode step could not be captured, and runs more slowly uncaptured: {error}", stacklevel=2
+            )
+            return self._forward(inputs)
+        self.kept.recordings[tokens.shape[1]] = inputs, recording
+        return recording.output
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        return self.call(input_ids=tokens, past_key_values=self.cache).logits

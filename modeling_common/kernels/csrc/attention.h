@@ -1,0 +1,29 @@
+// Flash attention: keys are visited a tile at a time under a running softmax, so no score matrix is ever held.
+// Only slots that some query can see are read. Scores are kept in base 2.
+#pragma once
+
+constexpr Index KEY_TILE = 64;
+constexpr float UNSEEN = -1e30f;  // the running maximum before any key: finite, so that differences are too
+
+// Queries are scaled when they are loaded, so without a cap their products with keys are the scores.
+INLINE float query_scale(const Attend& op) { return op.softcap ? op.scale / op.softcap : op.scale * LOG2_E; }
+INLINE Vec capped(Vec products, float softcap) { return tanh(products) * (softcap * LOG2_E); }
+
+INLINE Range visible_slots(const Attend& op, Index position) {
+    return {op.window ? max(0, position + 1 - op.window) : 0, max(0, position + 1)};
+}
+
+#include "attention_decode.h"
+#include "attention_prefill.h"
+
+Needs needs(const Attend& op, int threads) { return op.tokens == 1 ? decode_needs(op, threads) : prefill_needs(op); }
+
+bool in_bounds(const Attend& op) {
+    for (Index b = 0; b < op.batch; b++)
+        if (op.ends[b] < 0 || op.ends[b] > op.slots) return false;
+    return true;
+}
+
+template <class T> void attend(const Attend& op, const Team& team) {
+    op.tokens == 1 ? decode<T>(op, team) : prefill<T>(op, team);
+}

@@ -1,0 +1,117 @@
+// Many queries. Each lane of a panel is one head of one token, so the softmax never looks across lanes, and a
+// block of panels shares the work of widening each tile of keys and values.
+#pragma once
+
+constexpr Index BLOCK_QUERIES = 192;
+
+struct PanelState {
+    alignas(64) float tops[PANEL], totals[PANEL], positions[PANEL];
+    Index lanes;
+    Range slots;         // seen by any lane
+    Range common_slots;  // seen by every lane
+};
+
+Needs prefill_needs(const Attend& op) {
+    return {0, 2 * (BLOCK_QUERIES + KEY_TILE) * round_up(op.head_dim, RUN) + KEY_TILE * PANEL};
+}
+
+// Turns (count, PANEL) products into weights, in place, and rescales the panel's (head_dim, PANEL) sums.
+// `first_slot` and the panel's positions count from the block's first slot, which keeps them exact as floats.
+INLINE void weigh_panel(const Attend& op, PanelState& panel, float* scores, Index first_slot, Index count, bool masked,
+                        float* sums) {
+    float window = op.window ? op.window : INFINITY, softcap = op.softcap;
+    for (Index lane = 0; lane < panel.lanes; lane += LANES) {
+        float* column = scores + lane;
+        if (softcap)
+            for (Index j = 0; j < count; j++) store(column + j * PANEL, capped(load(column + j * PANEL), softcap));
+        if (masked)
+            for (Index j = 0; j < count; j++) {
+                Vec age = load(panel.positions + lane) - (float)(first_slot + j);
+                Vec causal = age >= 0.f ? load(column + j * PANEL) : splat(-INFINITY);
+                store(column + j * PANEL, age < window ? causal : splat(-INFINITY));
+            }
+        Vec old_top = load(panel.tops + lane), top = old_top, total{};
+        for (Index j = 0; j < count; j++) top = larger(top, load(column + j * PANEL));
+        for (Index j = 0; j < count; j++) {
+            Vec weights = exp2(load(column + j * PANEL) - top);
+            store(column + j * PANEL, weights);
+            total += weights;
+        }
+        Vec fade = exp2(old_top - top);
+        store(panel.tops + lane, top);
+        store(panel.totals + lane, load(panel.totals + lane) * fade + total);
+        for (Index i = 0; i < op.head_dim; i++) store(sums + i * PANEL + lane, load(sums + i * PANEL + lane) * fade);
+    }
+}
+
+// Queries `first` to `first + count` of one KV head, counted token by token and within a token head by head.
+template <class T> void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, Index first, Index count) {
+    Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), panel_count = ceil_div(count, PANEL);
+    float* queries = team.own;                      // (panels, depth, PANEL)
+    float* sums = queries + BLOCK_QUERIES * depth;  // (panels, depth, PANEL)
+    float* keys = sums + BLOCK_QUERIES * depth;     // (KEY_TILE, depth)
+    float* values = keys + KEY_TILE * depth;        // (KEY_TILE, depth)
+    float* scores = values + KEY_TILE * depth;      // (KEY_TILE, PANEL)
+
+    Index offset = op.ends[b] - op.tokens;  // the position of token 0
+    Range slots = {visible_slots(op, offset + first / group).begin,
+                   visible_slots(op, offset + (first + count - 1) / group).end};
+    PanelState panels[BLOCK_QUERIES / PANEL];
+    memset(sums, 0, panel_count * depth * PANEL * sizeof(float));
+    for (Index p = 0; p < panel_count; p++) {
+        PanelState& panel = panels[p];
+        Index begin = first + p * PANEL;
+        panel.lanes = min(PANEL, count - p * PANEL);
+        for (Index lane = 0; lane < PANEL; lane++) {
+            Index query = begin + min(lane, panel.lanes - 1);
+            scatter(head<T>(op.query, b, query / group, kv_head * group + query % group),
+                    queries + p * depth * PANEL + lane, PANEL, op.head_dim, query_scale(op));
+            panel.tops[lane] = UNSEEN;
+            panel.totals[lane] = 0;
+            panel.positions[lane] = offset + query / group - slots.begin;
+        }
+        Range oldest = visible_slots(op, offset + begin / group);
+        Range newest = visible_slots(op, offset + (begin + panel.lanes - 1) / group);
+        panel.slots = {oldest.begin, newest.end};
+        panel.common_slots = {newest.begin, oldest.end};
+    }
+
+    for (Index start = slots.begin; start < slots.end; start += KEY_TILE) {
+        Index end = min(start + KEY_TILE, slots.end);
+        for (Index j = 0; j < round_up(end - start, PANEL_ROWS); j++) {
+            Index slot = min(start + j, end - 1);
+            to_floats(head<T>(op.keys, b, slot, kv_head), keys + j * depth, op.head_dim);
+            to_floats(head<T>(op.values, b, slot, kv_head), values + j * depth, op.head_dim);
+        }
+        for (Index p = 0; p < panel_count; p++) {
+            PanelState& panel = panels[p];
+            Index seen = min(end, panel.slots.end) - start;
+            if (seen <= 0 || end <= panel.slots.begin) continue;
+            float *panel_queries = queries + p * depth * PANEL, *panel_sums = sums + p * depth * PANEL;
+            for (Index j = 0; j < seen; j += PANEL_ROWS)
+                panel_tile(keys + j * depth, depth, 1, panel_queries, panel.lanes, op.head_dim, scores + j * PANEL, false);
+            bool masked = start < panel.common_slots.begin || start + seen > panel.common_slots.end;
+            weigh_panel(op, panel, scores, start - slots.begin, seen, masked, panel_sums);
+            for (Index i = 0; i < op.head_dim; i += PANEL_ROWS)
+                panel_tile(values + i, 1, depth, scores, panel.lanes, seen, panel_sums + i * PANEL, true);
+        }
+    }
+
+    for (Index i = 0; i < count; i++) {
+        Index query = first + i, out_head = (b * op.tokens + query / group) * op.heads + kv_head * group + query % group;
+        float total = panels[i / PANEL].totals[i % PANEL];
+        gather<T>(sums + i / PANEL * depth * PANEL + i % PANEL, PANEL, (T*)op.out + out_head * op.head_dim, op.head_dim,
+                  total == 0 ? 0 : 1 / total, nullptr);
+    }
+}
+
+template <class T> void prefill(const Attend& op, const Team& team) {
+    Index queries = op.tokens * (op.heads / op.kv_heads), groups = op.batch * op.kv_heads;
+    // Smaller blocks when there would be too few for the threads to finish together.
+    Index block = min(BLOCK_QUERIES, round_up(ceil_div(queries * groups, 2 * team.size), PANEL));
+    Index blocks = ceil_div(queries, block);
+    for (Index task; (task = team.take_task()) < groups * blocks;) {
+        Index group = task / blocks, first = (blocks - 1 - task % blocks) * block;  // the longest first
+        prefill_block<T>(op, team, group / op.kv_heads, group % op.kv_heads, first, min(block, queries - first));
+    }
+}

@@ -1,0 +1,86 @@
+// Runs a list of launches in order, inside one parallel region. Compiled once for each instruction set.
+#pragma once
+
+namespace {
+
+#include "simd.h"
+#include "team.h"
+#include "tiles.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+// Kept from call to call by each calling thread: fresh pages cost more than a small kernel does.
+struct Scratch {
+    float* floats = nullptr;
+    Index capacity = 0;
+
+    ~Scratch() { free(floats); }
+
+    bool reserve(Index count) {
+        if (count <= capacity) return true;
+        free(floats);
+        floats = (float*)aligned_alloc(64, count * sizeof(float));
+        if (floats) memset(floats, 0, count * sizeof(float));  // spare lanes compute on whatever lies here
+        capacity = floats ? count : 0;
+        return floats;
+    }
+};
+
+Needs needs(const Launch& launch, int threads) {
+    if (launch.kernel == LINEAR) return needs(launch.linear, threads);
+    if (launch.kernel == ATTEND) return needs(launch.attend, threads);
+    return {};
+}
+
+bool in_bounds(const Launch& launch) {
+    if (launch.kernel == STORE) return in_bounds(launch.store);
+    if (launch.kernel == ATTEND) return in_bounds(launch.attend);
+    return true;
+}
+
+template <class T> void run(const Launch& launch, const Team& team) {
+    switch (launch.kernel) {
+        case LINEAR: return linear<T>(launch.linear, team);
+        case RMS_NORM: return rms_norm<T>(launch.rms_norm, team);
+        case GATE: return binary<T, GATE>(launch.binary, team);
+        case ADD: return binary<T, ADD>(launch.binary, team);
+        case ROTATE: return rotate<T>(launch.rotate, team);
+        case STORE: return store_tokens<T>(launch.store, team);
+        case ATTEND: return attend<T>(launch.attend, team);
+    }
+}
+
+void run_all(const Launch* launches, Index count, const Team& team) {
+    for (Index i = 0; i < count; i++) {
+        if (i) team.barrier();
+        switch (launches[i].dtype) {
+            case FLOAT32: run<float>(launches[i], team); break;
+            case BFLOAT16: run<BFloat16>(launches[i], team); break;
+            case FLOAT16: run<Float16>(launches[i], team); break;
+        }
+    }
+}
+
+}  // namespace
+
+Status FA_RUN(const Launch* launches, Index count, int threads) {
+    Needs most;
+    for (Index i = 0; i < count; i++) {
+        // Lengths change between replays, so they are checked here. No kernel writes them.
+        if (!in_bounds(launches[i])) return OUT_OF_BOUNDS;
+        Needs needed = needs(launches[i], threads);
+        most = {max(most.shared, round_up(needed.shared, 64)), max(most.own, round_up(needed.own, 64))};
+    }
+    static thread_local Scratch scratch;
+    if (!scratch.reserve(most.shared + threads * most.own)) return OUT_OF_MEMORY;
+    float* floats = scratch.floats;
+    Meeting meeting;
+#pragma omp parallel num_threads(threads)
+    {
+        int thread = omp_get_thread_num();
+        run_all(launches, count, {thread, omp_get_num_threads(), floats, floats + most.shared + thread * most.own, &meeting});
+    }
+    return OK;
+}

@@ -1,0 +1,12 @@
+// Included before an instruction set is switched on, so that no shared inline function is compiled for it.
+#pragma once
+#include <math.h>
+#include <omp.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "launch.h"

@@ -1,0 +1,101 @@
+"""The layers that model files are built from. Each takes a native CPU kernel when that loses nothing."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .kernels import library, ops
+
+FEW_TOKENS = 15  # up to here a linear layer is bound by memory, not arithmetic
+
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu": "gelu",
+    "relu": "relu",
+}
+
+
+class Linear(nn.Linear):
+    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
+        super().__init__(in_features, out_features, bias=bias)
+
+    def reset_parameters(self, std: float = 0.02) -> None:
+        _draw(self.weight, std)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if ops.serve(x, weight, bias) and not _torch_multiplies_faster(x):
+            return ops.linear(x, weight, bias)
+        return F.linear(x, weight, bias)
+
+
+def _torch_multiplies_faster(x: Tensor) -> bool:
+    # torch uses a processor's bfloat16 products, which do twice the work of the float32 ones that we use.
+    return library.HAS_BF16_PRODUCTS and x.dtype is torch.bfloat16 and x.numel() > FEW_TOKENS * x.shape[-1]
+
+
+class Embedding(nn.Embedding):
+    def __init__(self, num_embeddings: int, embedding_dim: int, scale: float = 1.0) -> None:
+        super().__init__(num_embeddings, embedding_dim)
+        self.scale = scale
+
+    def reset_parameters(self, std: float = 0.02) -> None:
+        _draw(self.weight, std)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        embeddings = super().forward(input_ids)
+        # The scale is rounded to the model's dtype first, as it was in training.
+        return embeddings if self.scale == 1 else embeddings * embeddings.new_full((), self.scale)
+
+
+def _draw(weight: Tensor, std: float) -> None:
+    if not weight.is_meta:  # drawing on the meta device imports torch's compiler, which takes seconds
+        nn.init.normal_(weight, std=std)
+
+
+class RMSNorm(nn.Module):
+    """Scales the normalised input by `weight + weight_offset`."""
+
+    def __init__(self, width: int, eps: float, weight_offset: float = 0.0) -> None:
+        super().__init__()
+        self.eps, self.weight_offset = eps, weight_offset
+        self.weight = nn.Parameter(torch.empty(width))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if ops.serve(x, weight):
+            return ops.rms_norm(x, weight, self.eps, self.weight_offset)
+        if not self.weight_offset:
+            return F.rms_norm(x, weight.shape, eps=self.eps) * weight
+        wide = torch.promote_types(x.dtype, torch.float32)  # in 16 bits the sum would lose the weight's low bits
+        return (F.rms_norm(x.to(wide), weight.shape, eps=self.eps) * (weight.to(wide) + self.weight_offset)).to(x.dtype)
+
+
+class Gate(nn.Module):
+    """activation(gates) * values."""
+
+    def __init__(self, activation: str) -> None:
+        super().__init__()
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"Activation {activation!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
+        self.activation = ACTIVATIONS[activation]
+
+    def forward(self, gates: Tensor, values: Tensor) -> Tensor:
+        if self.activation in ops.ACTIVATIONS and ops.serve(gates, values):
+            return ops.gate(gates, values, self.activation)
+        if self.activation == "gelu_tanh":
+            return F.gelu(gates, approximate="tanh") * values
+        return getattr(F, self.activation)(gates) * values
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else torch.tanh(x / cap) * cap

@@ -1,0 +1,148 @@
+"""Rotary position embeddings: the frequencies of each rope type, and the rotation itself."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from . import limits
+from .kernels import ops
+
+if TYPE_CHECKING:
+    from .config import ModelConfig
+
+REQUIRED_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+    "longrope": ("short_factor", "long_factor"),
+}
+TABLES = ("short", "long")
+
+
+@dataclass
+class Rotation:
+    """The angles of one forward's tokens. Dimension i of a head turns with dimension i + rotary_dim / 2."""
+
+    cos: Tensor  # (batch, tokens, 1, rotary_dim), float32
+    sin: Tensor  # the same, with the first half negated
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x: (batch, tokens, heads, head_dim). Dimensions past rotary_dim pass through."""
+        if ops.serve(x):
+            return ops.rotate(x, self.cos, self.sin)
+        width = self.cos.shape[-1]
+        swapped = torch.cat((x[..., width // 2 : width], x[..., : width // 2]), dim=-1)
+        turned = (x[..., :width] * self.cos + swapped * self.sin).to(x.dtype)
+        return turned if width == x.shape[-1] else torch.cat((turned, x[..., width:]), dim=-1)
+
+
+class Rope(nn.Module):
+    frequencies: Tensor  # (tables, rotary_dim); the first half is negated, which gives `Rotation.sin` its signs
+
+    def __init__(self, config: "ModelConfig") -> None:
+        super().__init__()
+        kind = config.rope_parameters["rope_type"]
+        self._exact_frequencies, self.magnitude = frequencies_of(config)
+        # LongRoPE changes table when a row grows past this length.
+        self.threshold = original_length(config) if kind == "longrope" else None
+        # Past this length dynamic rope changes every key's rotation at every step, which no cache can follow.
+        self.max_length = config.max_position_embeddings if kind == "dynamic" else None
+        self.place(torch.get_default_device())
+
+    def place(self, device: torch.device) -> None:
+        if not hasattr(self, "frequencies") or self.frequencies.device != device:
+            signed = torch.cat((-self._exact_frequencies, self._exact_frequencies), dim=-1)
+            self.register_buffer("frequencies", signed.to(device), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Rope":
+        self.place(fn(self.frequencies).device)  # follow `to(device)`, but never round to `to(dtype)`
+        return self
+
+    def forward(self, positions: Tensor, long_table: Tensor | None) -> Rotation:
+        """positions and long_table: (batch, tokens)."""
+        frequencies = self.frequencies if long_table is None else self.frequencies[long_table.long()][:, :, None]
+        angles = positions[:, :, None, None].float() * frequencies
+        if self.magnitude == 1:
+            return Rotation(angles.cos(), angles.sin())
+        return Rotation(angles.cos() * self.magnitude, angles.sin() * self.magnitude)
+
+
+def original_length(config: "ModelConfig") -> int:
+    name = "original_max_position_embeddings"
+    return getattr(config, name, None) or config.rope_parameters.get(name) or config.max_position_embeddings
+
+
+def frequencies_of(config: "ModelConfig") -> tuple[Tensor, float]:
+    """(tables, rotary_dim / 2) angles per position, and the factor on cos and sin. Only LongRoPE has two tables."""
+    rope, width, original = config.rope_parameters, config.rotary_dim, original_length(config)
+    base = 1.0 / config.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu")[None] / width)
+    factor = rope.get("factor") or config.max_position_embeddings / original
+    match rope["rope_type"]:
+        case "linear":
+            return base / factor, 1.0
+        case "llama3":
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            kept = ((original * base / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+            return base * (kept + (1 - kept) / factor), 1.0
+        case "yarn":
+            stretched = _yarn_ramp(rope, width, original)
+            return base * (1 - stretched + stretched / factor), _yarn_magnitude(rope, factor)
+        case "longrope":
+            magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+            factors = base.new_tensor([rope["short_factor"], rope["long_factor"]])
+            return base / factors, rope.get("attention_factor") or magnitude
+    return base, 1.0
+
+
+def _yarn_ramp(rope: dict[str, Any], width: int, original: int) -> Tensor:
+    def dimension_with(turns: float) -> float:
+        return width * math.log(original / (2 * math.pi * turns)) / (2 * math.log(rope["rope_theta"]))
+
+    low, high = dimension_with(rope.get("beta_fast") or 32), dimension_with(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return ((torch.arange(width // 2, dtype=torch.float32, device="cpu") - low) / (high - low or 0.001)).clamp(0, 1)
+
+
+def _yarn_magnitude(rope: dict[str, Any], factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.get("attention_factor"):
+        return float(rope["attention_factor"])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    return gain(1)
+
+
+def validate(config: "ModelConfig") -> None:
+    rope, width = config.rope_parameters, config.rotary_dim
+    kind = rope["rope_type"]
+    if kind not in REQUIRED_KEYS:
+        raise ValueError(f"Rope type {kind!r} is not supported. These are: {', '.join(REQUIRED_KEYS)}.")
+    if width % 2 or not 0 < width <= config.head_dim:
+        raise ValueError(f"Rope needs an even number of a head's {config.head_dim} dimensions, not {width}.")
+    for key in {*REQUIRED_KEYS[kind], *(["factor"] if rope.get("factor") is not None else [])}:
+        numbers = rope.get(key)
+        if key not in REQUIRED_KEYS["longrope"]:
+            numbers = [numbers]
+        elif not isinstance(numbers, list | tuple) or len(numbers) != width // 2:
+            raise ValueError(
+                f"The rope's {key} must list {width // 2} numbers, one for each rotated pair: {numbers!r}."
+            )
+        for number in numbers:
+            limits.require_positive(f"The {kind} rope's {key}", number)
+    limits.require_int("original_max_position_embeddings", original_length(config), least=2)
+    validate_table(config.rope_table)
+
+
+def validate_table(table: object) -> None:
+    if table is not None and table not in TABLES:
+        raise ValueError(f"rope_table must be 'short', 'long' or None, not {table!r}.")

@@ -1,0 +1,118 @@
+"""Every way that attention can run, behind one interface for the tests."""
+
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+
+from fa_models import AutoModelForCausalLM, StaticCache
+from fa_models.modeling_common.backends import cuda, flash_package, flash_torch, probe, selection
+from tests import tiny
+from tests.doubles import aten_flash, flash_attn_cuda, kernel
+
+FLASH = "flash_attention_2"
+PROVIDERS = {"package": flash_package.BACKEND, "torch": flash_torch.BACKEND}
+# Error as a share of the logits' norm. Dropping a window, a cap or a scale gives more than 0.2.
+HALF_TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.08}
+
+
+@contextlib.contextmanager
+def pretend_cuda(*providers, fault=None, capability=(9, 0), any_dtype=False):
+    """Offers CPU models the CUDA kernels, with doubles under the named providers. Yields the doubles' calls."""
+    with contextlib.ExitStack() as stack:
+
+        def patch(owner, name, value):
+            stack.enter_context(mock.patch.object(owner, name, value))
+
+        patch(selection, "flash_kernels", lambda device: tuple(PROVIDERS.values()))
+        patch(cuda, "capability", lambda device: capability)
+        patch(flash_torch, "is_built", lambda: "torch" in providers)
+        if any_dtype:  # float32 lets the adapters be held to the tight tolerance
+            patch(kernel, "DTYPES", (*kernel.DTYPES, torch.float32))
+            patch(cuda, "DTYPES", kernel.DTYPES)
+        calls = {}
+        if "package" in providers:
+            calls["package"] = stack.enter_context(flash_attn_cuda.installed(fault))
+        elif "broken package" not in providers:
+            patch(flash_package, "import_problem", lambda: f"flash-attn is absent: {cuda.INSTALL_FLASH_ATTN}")
+        if "torch" in providers:
+            calls["torch"] = stack.enter_context(aten_flash.installed(fault))
+        probe._probe.cache_clear()
+        stack.callback(probe._probe.cache_clear)
+        yield calls
+
+
+@dataclass(frozen=True)
+class Runner:
+    name: str
+    implementation: str
+    provider: str | None = None  # of CUDA's flash kernel
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
+
+    @contextlib.contextmanager
+    def active(self):
+        if self.provider is None:
+            yield
+        elif self.device == "cpu":
+            with pretend_cuda(self.provider, any_dtype=self.dtype == torch.float32):
+                yield
+        else:
+            if self.provider == "package" and (problem := flash_package.import_problem()):
+                pytest.skip(problem)
+            with mock.patch.object(selection, "flash_kernels", lambda device: (PROVIDERS[self.provider],)):
+                yield
+
+    def load(self, family, **overrides):
+        if family == "gemma2" and self.provider == "torch":
+            pytest.skip("torch's own flash kernel has no soft-cap; test_selection.py checks the refusal")
+        options = {"attn_implementation": self.implementation, "dtype": self.dtype, "device": self.device}
+        model = AutoModelForCausalLM.from_pretrained(tiny.checkpoint(family, **overrides), **options)
+        assert self.provider is None or model.attention_kernel == PROVIDERS[self.provider].name
+        return model.requires_grad_(False)  # or a forward with no cache would leave the flash kernels
+
+    def cache(self, model, batch=1, length=32):
+        options = {"max_batch_size": batch, "max_cache_len": length, "device": self.device, "dtype": self.dtype}
+        return StaticCache(config=model.config, **options)
+
+    def tensor(self, values):
+        return torch.tensor(values, device=self.device)
+
+    def assert_close(self, actual, expected):
+        actual, expected = actual.float().cpu(), expected.float().cpu()
+        if self.dtype == torch.float32:
+            torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+        else:
+            assert actual.shape == expected.shape
+            assert (actual - expected).norm() <= HALF_TOLERANCE[self.dtype] * expected.norm()
+
+
+CPU = [Runner("flash", FLASH), Runner("sdpa", "sdpa"), Runner("eager", "eager")]
+DOUBLED = [
+    Runner("package-double", FLASH, "package"),
+    Runner("torch-double", FLASH, "torch"),
+    Runner("package-double-bf16", FLASH, "package", torch.bfloat16),
+    Runner("torch-double-fp16", FLASH, "torch", torch.float16),
+]
+GPU = [
+    *(
+        Runner(f"cuda-{provider}-{name}", FLASH, provider, dtype, "cuda")
+        for provider in PROVIDERS
+        for name, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16))
+    ),
+    Runner("cuda-sdpa", "sdpa", device="cuda"),
+    Runner("cuda-sdpa-fp16", "sdpa", dtype=torch.float16, device="cuda"),
+    Runner("cuda-eager", "eager", device="cuda"),
+]
+ALL = [*CPU, *DOUBLED, *GPU]
+
+
+def params(runners):
+    return [pytest.param(r, id=r.name, marks=[pytest.mark.gpu] if r.device == "cuda" else []) for r in runners]
+
+
+def only(runners):
+    """Narrows the `runner` fixture for one test."""
+    return pytest.mark.parametrize("runner", params(runners), indirect=True)
