@@ -272,7 +272,7 @@ class StaticCache(nn.Module):
 
     @staticmethod
     def _check_size(config: ModelConfig, batch: int, slots: int, dtype: torch.dtype) -> None:
-        size = 2 * config.num_hidden_layers * batch * config.num_key_value_heads * slots * config.head_dim
+        size = 2 * config.num_hidden_layers * batch * config.local_kv_heads * slots * config.head_dim
         size *= dtype.itemsize
         if slots > limits.MAX_CACHE_LEN or size > limits.MAX_CACHE_BYTES:
             raise ValueError(
@@ -296,7 +296,7 @@ class StaticCache(nn.Module):
             layers = self.layers or nn.ModuleList(LayerCache() for _ in range(config.num_hidden_layers))
             for layer in layers:
                 for name in ("keys", "values"):
-                    make(layer, name, (batch, config.num_key_value_heads, slots, config.head_dim), dtype)
+                    make(layer, name, (batch, config.local_kv_heads, slots, config.head_dim), dtype)
             make(self, "columns", (), torch.int64)
             make(self, "lengths", (batch,), torch.int32)
             make(self, "tokens", (batch, slots), torch.int64, PADDING)
@@ -336,4 +336,4 @@ def require_cache(cache: Any) -> StaticCache:
 
 def _describe(config: ModelConfig) -> tuple[str, int, int, int, int]:
     """Family, layers, hidden size, KV heads and head size."""
-    return config.model_type, config.num_hidden_layers, config.hidden_size, config.num_key_value_heads, config.head_dim
+    return config.model_type, config.num_hidden_layers, config.hidden_size, config.local_kv_heads, config.head_dim

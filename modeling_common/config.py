@@ -54,6 +54,7 @@ class ModelConfig:
         if values.get("quantization_config"):
             spellings.refuse("A quantised checkpoint (quantization_config)", spellings.QUANTISE)
         self._name_or_path = ""
+        self._tensor_parallel_size = 1
         vars(self).update({field.name: field.default for field in dataclasses.fields(self)})
         vars(self).update(copy.deepcopy(spellings.config_fields(values)))
         self.dtype = spellings.parse_dtype(self.dtype)
@@ -81,6 +82,11 @@ class ModelConfig:
     @property
     def rotary_dim(self) -> int:
         return self.head_dim
+
+    @property
+    def local_kv_heads(self) -> int:
+        """Those that this process computes and caches."""
+        return self.num_key_value_heads // self._tensor_parallel_size
 
     @property
     def torch_dtype(self) -> torch.dtype | None:

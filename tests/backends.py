@@ -14,7 +14,7 @@ from tests.doubles import aten_flash, flash_attn_cuda, kernel
 
 FLASH = "flash_attention_2"
 PROVIDERS = {"package": flash_package.BACKEND, "torch": flash_torch.BACKEND}
-# Error as a share of the logits' norm. Dropping a window, a cap or a scale gives more than 0.2.
+# Error as a share of the logits' norm. test_logits.py checks that dropping a window, a cap or a scale gives more.
 HALF_TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.08}
 
 

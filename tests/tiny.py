@@ -31,7 +31,7 @@ FAMILIES = {
     "gemma2": {
         "sliding_window": WINDOW,
         "head_dim": 16,
-        "query_pre_attn_scalar": 9,
+        "query_pre_attn_scalar": 4,
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
     },
