@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.text.streamers import TextStreamer
 from ..modeling_common.text.tokenizer import AutoTokenizer
 
@@ -39,7 +40,7 @@ def answer_limit(prompt_length: int, max_new_tokens: int, context: int) -> int:
     return min(max_new_tokens, context - prompt_length)
 
 
-def stop_ids(model: Any, tokenizer: AutoTokenizer) -> list[int]:
+def stop_ids(model: CausalLM, tokenizer: AutoTokenizer) -> list[int]:
     """The ids that end an answer: the checkpoint's and the tokenizer's."""
     eos = model.generation_config.eos_token_id
     return [
@@ -52,7 +53,7 @@ def stop_ids(model: Any, tokenizer: AutoTokenizer) -> list[int]:
 class LiveAnswer(TextStreamer):
     """One answer, printed as it is generated. Its text so far survives an interruption."""
 
-    def __init__(self, model: Any, tokenizer: AutoTokenizer) -> None:
+    def __init__(self, model: CausalLM, tokenizer: AutoTokenizer) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.model = model
         self.stop_ids = stop_ids(model, tokenizer)

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
+from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.text.tokenizer import AutoTokenizer
 from . import jsonl, options
 from .answer import answer_limit, encode_chat, encode_prompt, stop_ids
@@ -106,7 +107,7 @@ def _batches(jobs: list[Job], size: int) -> Iterator[list[Job]]:
 
 
 def _answer_batch(
-    model: Any, tokenizer: AutoTokenizer, batch: list[Job], decoding: dict[str, Any]
+    model: CausalLM, tokenizer: AutoTokenizer, batch: list[Job], decoding: dict[str, Any]
 ) -> tuple[bytes, int]:
     """The batch's lines for the answer file, and how many tokens its answers have."""
     inputs = tokenizer.pad({"input_ids": [job.prompt for job in batch]}, padding_side="left", return_tensors="pt")

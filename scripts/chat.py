@@ -13,6 +13,8 @@ import re
 import sys
 from typing import Any
 
+from ..modeling_common.cache import DynamicCache
+from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.text.tokenizer import AutoTokenizer
 from . import options
 from .answer import LiveAnswer, answer_limit, encode_chat
@@ -68,10 +70,8 @@ class Conversation:
     """The messages so far, and a cache that spares each turn the cost of the earlier ones."""
 
     def __init__(
-        self, model: Any, tokenizer: AutoTokenizer, system: str | None, context: int, decoding: dict[str, Any]
+        self, model: CausalLM, tokenizer: AutoTokenizer, system: str | None, context: int, decoding: dict[str, Any]
     ) -> None:
-        from ..modeling_common.cache import DynamicCache
-
         self.model = model
         self.tokenizer = tokenizer
         self.system = system
@@ -107,7 +107,8 @@ class Conversation:
         first, prompt = 0, prompt_from(0)
         if len(prompt) > budget and self.messages:
             # Forgetting makes the cache start again, so free enough for several turns.
-            while len(prompt) > budget // 2 and first < len(self.messages):
+            last = len(self.messages) - 2  # this exchange goes only if it must
+            while first <= last and len(prompt) > (budget if first == last else budget // 2):
                 first += 2
                 prompt = prompt_from(first)
             _note(f"the context of {self.context} tokens is full: forgot the oldest {first} messages")

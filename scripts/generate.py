@@ -8,6 +8,7 @@ Each line of prompts.jsonl is {"prompt": "..."} or {"messages": [...]}, with an 
 """
 
 import argparse
+import io
 import sys
 
 from ..modeling_common.text.tokenizer import AutoTokenizer
@@ -48,10 +49,15 @@ def run(args: argparse.Namespace) -> None:
 def _answer_prompt(args: argparse.Namespace) -> None:
     decoding = options.sampling_options(args)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    text = sys.stdin.read().removesuffix("\n") if args.prompt == "-" else args.prompt
+    text = _read_stdin() if args.prompt == "-" else args.prompt
     prompt = encode_prompt(tokenizer, text, args.system, args.raw)
     decoding["max_new_tokens"] = answer_limit(len(prompt), args.max_new_tokens, options.context_length(args))
     model = options.load_model(args)
     answer = LiveAnswer(model, tokenizer)
     answer.generate(prompt, **decoding)
     print(f"[{model.attention_kernel}: {answer.speed()}]", file=sys.stderr)
+
+
+def _read_stdin() -> str:
+    """Without a byte-order mark, carriage returns or the final newline, which are no part of a prompt."""
+    return io.StringIO(sys.stdin.buffer.read().decode("utf-8-sig"), newline=None).read().removesuffix("\n")

@@ -8,6 +8,7 @@ from typing import Any
 Request = dict[str, Any]  # a line's "prompt" or "messages", with its "id" and "tools" if it has them
 
 _REQUEST_KEYS = ("id", "prompt", "messages", "tools")
+_ROLES = ("system", "user", "assistant", "tool", "ipython")
 # Other keys are the user's own columns. These would be meant to change the answer, so they can't be passed over.
 _FLAG_KEYS = {"system", "max_new_tokens", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop"}
 _FLAG_KEYS |= {"do_sample", "repetition_penalty", "stop_strings"}
@@ -57,6 +58,9 @@ def _parse_request(line: str) -> Request:
     messages = record.get("messages")
     if "messages" in record and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise ValueError('"messages" must be a list like [{"role": "user", "content": "Hello"}], with text as content.')
+    for message in messages or ():
+        if message.get("role") not in _ROLES:  # some templates skip a role that they don't know
+            raise ValueError(f'A message\'s "role" is one of {", ".join(_ROLES)}, not {message.get("role")!r}.')
     request = {key: record[key] for key in _REQUEST_KEYS if key in record}
     format_answer(0, request, "", "")  # what can't be written back, a lone surrogate, fails before any work
     return request

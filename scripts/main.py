@@ -1,15 +1,16 @@
 """Run Llama, Mistral, Phi-3 and Gemma-2 checkpoints from the hub or a folder."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import chat, generate
+from . import bench, chat, generate
 
 # Each has `add_arguments(parser)` and `run(args)`, which may return an exit status. Its docstring is its help.
-SUBCOMMANDS = (generate, chat)
+SUBCOMMANDS = (generate, chat, bench)
 
 USER_ERRORS = (ValueError, TypeError, OSError, RuntimeError, FloatingPointError, MemoryError, ImportError)
 
@@ -38,6 +39,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns its exit status."""
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an emoji must not end an answer on a narrower encoding
     try:
         return args.run(args) or 0
     except KeyboardInterrupt:

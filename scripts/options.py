@@ -4,6 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ..auto import AutoConfig, AutoModelForCausalLM
+from ..modeling_common.causal_lm import CausalLM
+from ..modeling_common.generation.config import Settings
+
 SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -25,15 +29,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--attn", choices=("flash_attention_2", "sdpa", "eager"), help="default: the fastest backend that works"
     )
     group.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="default: the checkpoint's")
-    group.add_argument("--device", help="cpu, cuda, cuda:1, mps... (default: a CUDA device if there is one, else cpu)")
+    group.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps... (default: a GPU if there is one)")
 
 
-def load_model(args: argparse.Namespace) -> Any:
-    from ..auto import AutoModelForCausalLM
-
-    placement = {"device": args.device} if args.device else {"device_map": "auto"}
+def load_model(args: argparse.Namespace) -> CausalLM:
     return AutoModelForCausalLM.from_pretrained(
-        args.model, attn_implementation=args.attn, dtype=args.dtype, **placement
+        args.model, attn_implementation=args.attn, dtype=args.dtype, device=args.device
     )
 
 
@@ -60,11 +61,10 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     if any(name in options for name in SAMPLING_FLAGS):
         options["do_sample"] = args.temperature != 0
+    Settings(**options)  # refuses a bad value before the weights load
     return options
 
 
 def context_length(args: argparse.Namespace) -> int:
     """How many tokens the model can hold, known before its weights are fetched."""
-    from ..auto import AutoConfig
-
     return AutoConfig.from_pretrained(args.model).max_position_embeddings

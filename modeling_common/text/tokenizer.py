@@ -77,7 +77,10 @@ class AutoTokenizer:
         self.chat_template: str | dict[str, str] | None = settings.get("chat_template")
         self.padding_side: str = _side(settings.get("padding_side", "right"))
         self.truncation_side: str = _side(settings.get("truncation_side", "right"))
-        self.model_max_length = int(settings.get("model_max_length") or _UNLIMITED)
+        max_length = settings.get("model_max_length") or _UNLIMITED
+        if not (isinstance(max_length, int | float) and max_length > 0):
+            raise ValueError(f"The tokenizer's model_max_length must be a number above 0, not {max_length!r}.")
+        self.model_max_length = int(min(max_length, _UNLIMITED))
         for name in SPECIAL_TOKENS:
             setattr(self, name, settings.get(name))
 
@@ -219,9 +222,9 @@ class AutoTokenizer:
 
         `clean_up_tokenization_spaces` is for WordPiece vocabularies. As in transformers, it changes nothing here.
         """
-        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        ids = _plain(token_ids)
         ids = [ids] if isinstance(ids, int) else list(ids)
-        if ids and (isinstance(ids[0], Sequence) or getattr(ids[0], "ndim", 0)) and not isinstance(ids[0], str):
+        if ids and isinstance(_plain(ids[0]), list | tuple):
             return self.batch_decode(ids, skip_special_tokens)
         try:
             return self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
@@ -297,7 +300,7 @@ class AutoTokenizer:
         return self.unk_token_id if index is None else index
 
     def convert_ids_to_tokens(self, ids: Any) -> Any:
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        ids = _plain(ids)
         to_token = self.backend_tokenizer.id_to_token
         return to_token(ids) if isinstance(ids, int) else [to_token(index) for index in ids]
 
@@ -318,6 +321,11 @@ class AutoTokenizer:
 
     def __repr__(self) -> str:
         return f"AutoTokenizer({self.name_or_path!r}, {len(self)} tokens, {self.special_tokens_map})"
+
+
+def _plain(ids: Any) -> Any:
+    """A tensor or an array as an int or lists of them."""
+    return ids.tolist() if hasattr(ids, "tolist") else ids
 
 
 def _side(side: str) -> str:

@@ -1,0 +1,134 @@
+"""transformers' `pipeline("text-generation", ...)`, for strings and chats."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .auto import AutoModelForCausalLM
+from .modeling_common import limits
+from .modeling_common.checkpoint.source import HUB_OPTIONS
+from .modeling_common.text.tokenizer import AutoTokenizer
+
+_LOAD_OPTIONS = ("device", "device_map", "dtype", "torch_dtype", "trust_remote_code", *HUB_OPTIONS)
+_DEFAULT_NEW_TOKENS = 256
+_DEFAULT_TEMPERATURE = 0.7
+
+
+def pipeline(
+    task: str = "text-generation",
+    model: Any = None,
+    *,
+    tokenizer: Any = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    use_fast: bool = True,
+    **options: Any,
+) -> "TextGenerationPipeline":
+    """`model` and `tokenizer` are objects, hub ids or folders. Keywords that don't load them apply to every call."""
+    if task != "text-generation":
+        raise ValueError(f'The only pipeline is "text-generation", not {task!r}. Use transformers for other tasks.')
+    if model is None:
+        raise ValueError("pipeline needs model=: a hub id, a folder or a loaded model.")
+    loading = {name: value for name in _LOAD_OPTIONS if (value := options.pop(name, None)) is not None}
+    loading |= model_kwargs or {}
+    if loading.get("device") == -1:  # a pipeline's old name for the CPU
+        loading["device"] = "cpu"
+    hub = {name: loading[name] for name in (*HUB_OPTIONS, "subfolder") if name in loading}
+
+    if isinstance(model, str | os.PathLike):
+        placement = {} if loading.keys() & {"device", "device_map"} else {"device_map": "auto"}
+        model = AutoModelForCausalLM.from_pretrained(model, **placement, **loading)
+    elif unused := sorted(loading.keys() - {"device", "trust_remote_code", *hub}):
+        raise ValueError(f"The model is already loaded. Pass {', '.join(unused)} to from_pretrained instead.")
+    elif "device" in loading:
+        model.to(loading["device"])
+    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+        name = tokenizer or model.name_or_path
+        if not name:
+            raise ValueError("pipeline needs tokenizer=, since the model was not loaded from a checkpoint.")
+        tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+    return TextGenerationPipeline(model, tokenizer, options)
+
+
+class TextGenerationPipeline:
+    """Call it on a string or a chat for `[{"generated_text": ...}]`, or on a list of them for a list of those."""
+
+    def __init__(self, model: Any, tokenizer: Any, options: dict[str, Any]) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.options = options
+
+    def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
+        """Keywords that are not those of `_complete` go to `generate`."""
+        options = self.options | options
+        batch_size = options.pop("batch_size", None) or 1
+        limits.require_int("batch_size", batch_size, 1)
+        if not isinstance(text_inputs, Iterable) or isinstance(text_inputs, Mapping):
+            raise TypeError("A pipeline takes a string, a list of messages, or a list of either.")
+        if isinstance(text_inputs, str):
+            return self._complete([text_inputs], **options)[0]
+        prompts = list(text_inputs)
+        if prompts and isinstance(prompts[0], Mapping):
+            return self._complete([prompts], **options)[0]
+        batches = (prompts[start : start + batch_size] for start in range(0, len(prompts), batch_size))
+        return [results for batch in batches for results in self._complete(batch, **options)]
+
+    def _complete(
+        self,
+        prompts: list[Any],
+        *,
+        return_full_text: bool = True,
+        return_tensors: bool = False,
+        skip_special_tokens: bool = True,
+        clean_up_tokenization_spaces: bool | None = None,  # changes nothing, as in `decode`
+        continue_final_message: bool | None = None,
+        add_special_tokens: bool = True,
+        truncation: bool = False,
+        tools: Any = None,
+        documents: Any = None,
+        **options: Any,
+    ) -> list[list[dict[str, Any]]]:
+        def continues(chat: Any) -> bool:
+            if continue_final_message is not None:
+                return continue_final_message
+            return bool(chat) and isinstance(chat[-1], Mapping) and chat[-1].get("role") == "assistant"
+
+        def encode(prompt: Any) -> list[int]:
+            limit = {"truncation": truncation, "max_length": options.get("max_length") if truncation else None}
+            if isinstance(prompt, str):
+                return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, **limit)
+            ending = {"continue_final_message" if continues(prompt) else "add_generation_prompt": True}
+            return self.tokenizer.apply_chat_template(prompt, tools, documents, return_dict=False, **ending, **limit)
+
+        def result(prompt: Any, row: list[int]) -> dict[str, Any]:
+            if return_tensors:
+                return {"generated_token_ids": row}
+            text = self.tokenizer.decode(row[width:], skip_special_tokens=skip_special_tokens)
+            if not return_full_text:
+                return {"generated_text": text}
+            if isinstance(prompt, str):
+                return {"generated_text": prompt + text}
+            if continues(prompt):
+                return {"generated_text": [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + text}]}
+            return {"generated_text": [*prompt, {"role": "assistant", "content": text}]}
+
+        encoded = {"input_ids": [encode(prompt) for prompt in prompts]}
+        inputs = self.tokenizer.pad(encoded, padding=len(prompts) > 1, padding_side="left", return_tensors="pt")
+        width = inputs.input_ids.shape[1]
+        output = self.model.generate(**inputs.to(self.model.device), **self._with_defaults(options))
+        rows = getattr(output, "sequences", output).unflatten(0, (len(prompts), -1))  # (prompts, returned, length)
+        return [[result(prompt, row) for row in group] for prompt, group in zip(prompts, rows.tolist(), strict=True)]
+
+    def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A pipeline has defaults of its own, for what neither the caller nor the checkpoint sets."""
+        if stop_sequence := options.pop("stop_sequence", None):
+            options["stop_strings"] = stop_sequence
+        configs = (self.model.generation_config, options.get("generation_config"))
+        chosen = {name: value for config in configs if config for name, value in config.to_dict().items()} | options
+        chosen = {name: value for name, value in chosen.items() if value is not None}
+        defaults = {"do_sample": True, "pad_token_id": self.tokenizer.pad_token_id}
+        if "max_length" not in chosen:
+            defaults["max_new_tokens"] = _DEFAULT_NEW_TOKENS
+        if chosen.get("do_sample", True):
+            defaults["temperature"] = _DEFAULT_TEMPERATURE
+        defaults = {name: value for name, value in defaults.items() if name not in chosen}
+        return {"tokenizer": self.tokenizer} | options | defaults

@@ -1,0 +1,152 @@
+import json
+import shutil
+
+import pytest
+
+from fa_models.scripts import batch, options
+
+from .messages import assistant, user
+
+REQUESTS = [
+    {"id": "007", "prompt": "hello", "category": "greeting"},
+    {"id": 2, "messages": [user("a"), assistant("b"), user("the cat sat on the mat")]},
+    {"id": None, "prompt": "é\u2028日本 one two three"},
+    {"messages": [user("a b"), assistant("the")]},
+    {"prompt": "c"},
+]
+
+
+def write(path, requests=REQUESTS, **saving):
+    text = "".join(json.dumps(request, ensure_ascii=False) + "\n" for request in requests)
+    path.write_text(text, **{"encoding": "utf-8"} | saving)
+
+
+def read(path):
+    return sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda record: record["line"])
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    write(tmp_path / "prompts.jsonl")
+    return tmp_path / "prompts.jsonl"
+
+
+@pytest.fixture
+def answers(tmp_path):
+    return tmp_path / "mes réponses.jsonl"
+
+
+@pytest.fixture
+def run(command, checkpoint, prompts, answers):
+    files = ("--input", prompts, "--output", answers, "--batch-size", 2, "--max-new-tokens", 6)
+    return lambda *flags, model=checkpoint: command("generate", model, *files, *flags)
+
+
+@pytest.fixture(scope="module")
+def records(expected):
+    return [
+        {"line": line}
+        | {key: value for key, value in request.items() if key != "category" and value is not None}
+        | {"answer": expected(request.get("messages") or [user(request["prompt"])]), "finish_reason": "length"}
+        for line, request in enumerate(REQUESTS, 1)
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_each_answer_is_what_its_prompt_gives_alone(run, prompts, answers, records, encoding, monkeypatch):
+    write(prompts, encoding=encoding, newline="\n" if encoding == "utf-8" else "\r\n")
+    monkeypatch.setenv("HOME", str(answers.parent))
+    assert run("--output", f"~/{answers.name}")[:2] == (0, "")
+    assert read(answers) == records
+
+
+def test_rows_stop_on_their_own(run, checkpoint, answers, records, expected, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    first, second = expected([user("hello")], 1), expected([user("hello")], 2)
+    vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [vocabulary[second[len(first) :]]]}))
+    stop = expected([user("c")], 3)
+    run("--batch-size", 5, "--stop", stop, model=folder)
+    ends = [(record["answer"], record["finish_reason"]) for record in read(answers)]
+    assert ends[0] == (first, "stop") and ends[4] == (stop, "stop")
+    assert ends[1] == (records[1]["answer"], "length")
+
+
+def test_a_long_prompt_does_not_shorten_its_neighbours(run, prompts, answers, records, monkeypatch):
+    monkeypatch.setattr(options, "context_length", lambda args: 42)
+    write(prompts, [REQUESTS[0], {"prompt": "x" * 30}])
+    assert run()[0] == 0
+    short, long = read(answers)
+    assert short == records[0] and 0 < len(long["answer"]) < 6
+
+
+def test_an_interruption_loses_nothing(run, answers, records, monkeypatch):
+    answer_batch, lines = batch._answer_batch, []
+
+    def interrupt_the_second(model, tokenizer, jobs, decoding):
+        if len(lines) == 2 and not answers.with_suffix(".seen").exists():
+            shutil.copy(answers, answers.with_suffix(".seen"))  # what a kill would leave
+            raise KeyboardInterrupt
+        lines.extend(job.line for job in jobs)
+        return answer_batch(model, tokenizer, jobs, decoding)
+
+    monkeypatch.setattr(batch, "_answer_batch", interrupt_the_second)
+    status, _, err = run()
+    assert status == 130 and "2 of 5" in err and len(read(answers.with_suffix(".seen"))) == 2
+    assert run("--resume")[0] == 0
+    assert read(answers) == records and sorted(lines) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n", '\n{"li', '\n{"line": 5, "prompt": "c", "ans'])
+def test_resume_reads_the_first_release_s_format(run, answers, records, ending):
+    kept = '{"line": 1, "id": "007", "prompt": "hello", "answer": "kept", "finish_reason": "stop"}'
+    answers.write_bytes((kept + ending).encode())
+    assert run("--resume")[0] == 0
+    answers.write_bytes(answers.read_bytes().replace(b"\r\n\r\n", b"\n"))
+    assert read(answers) == [json.loads(kept), *records[1:]]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "cause"),
+    [
+        ("notes", [], "--resume"),
+        ("notes", ["--resume"], "not an answer"),
+        ('{"line": 5, "prompt": "d", "answer": ""}\n', ["--resume"], "other than line 5"),
+        ("notes", ["--overwrite", "--top-p", "7"], "top_p"),
+    ],
+)
+def test_an_existing_output_is_left_alone(run, answers, content, flags, cause):
+    answers.write_text(content)
+    status, _, err = run(*flags)
+    assert status == 1 and cause in err and answers.read_text() == content
+
+
+def test_overwrite_replaces_the_output_but_never_the_input(run, prompts, answers, records):
+    answers.write_text("old\n" * 999)
+    assert run("--overwrite")[0] == 0 and read(answers) == records
+    assert "same file" in run("--overwrite", "--output", prompts)[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "a",}', "JSON"),
+        (b'["a"]', "object"),
+        (b'{"text": "a"}', "'text'"),
+        (b'{"prompt": 5}', "string"),
+        (b'{"prompt": ""}', "empty"),
+        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (b'{"prompt": "\\ud83d"}', "surrogate"),
+        (b'{"prompt": "a", "id": 1.10}', '"id"'),
+        (b'{"prompt": "a", "temperature": 1}', "temperature"),
+        (b'{"messages": [{"role": "User", "content": "a"}]}', "'User'"),
+        (b'{"messages": [{"role": "user", "content": 5}]}', "text"),
+        pytest.param(b'{"prompt": "%s"}' % (b"x" * 5000), "context of 4096", id="too long"),
+    ],
+)
+def test_a_bad_line_is_reported_before_any_work(run, prompts, answers, monkeypatch, line, cause):
+    monkeypatch.setattr(options, "load_model", lambda args: pytest.fail("the weights were loaded"))
+    prompts.write_bytes(b'{"prompt": "a"}\n\n' + line)
+    status, _, err = run()
+    assert status == 1 and "line 3: " in err and cause in err and err.count("\n") == 1
+    assert not answers.exists()

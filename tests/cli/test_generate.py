@@ -1,0 +1,65 @@
+import io
+import re
+
+import pytest
+
+from .messages import system, user
+
+SHORT = ("--max-new-tokens", 6)
+
+
+def test_the_answer_goes_to_stdout_and_the_speed_to_stderr(command, checkpoint, expected):
+    status, out, err = command("generate", checkpoint, "--attn", "sdpa", "hello world", *SHORT)
+    assert (status, out) == (0, expected([user("hello world")]) + "\n")
+    assert "cut off after 6 tokens" in err
+    assert re.search(r"sdpa.*6 tokens, [\d.]+ tokens/s", err.splitlines()[-1])
+
+
+def test_raw_system_stop_and_stdin(command, checkpoint, expected, monkeypatch):
+    def answer(*arguments):
+        return command("generate", checkpoint, *arguments, *SHORT)[1].removesuffix("\n")
+
+    assert answer("the cat", "--raw") == expected("the cat")
+    assert answer("the cat", "--system", "a b") == expected([system("a b"), user("the cat")])
+    start = expected([user("the cat")], 3)
+    assert answer("the cat", "--stop", start) == start
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("one\r\ntwo\r\n".encode("utf-8-sig"))))
+    assert answer("-") == expected([user("one\ntwo")])
+
+
+def test_sampling_flags(command, checkpoint, expected):
+    def answer(*flags):
+        return command("generate", checkpoint, "hello", *SHORT, *flags)[1].removesuffix("\n")
+
+    greedy = expected([user("hello")])
+    assert answer("--temperature", 0) == answer("--temperature", 3, "--top-k", 1) == greedy
+    assert answer("--top-k", 9, "--seed", 1) == answer("--top-k", 9, "--seed", 1) != greedy
+    assert answer("--top-k", 9, "--seed", 1) != answer("--top-k", 9, "--seed", 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "either a PROMPT"),
+        (["hi", "--output", "x"], "either a PROMPT"),
+        (["--input", "x"], "both --input and --output"),
+        ([" "], "empty"),
+        (["x" * 5000], "context of 4096"),
+        (["hi", "--max-new-tokens", "0"], "--max-new-tokens"),
+        (["hi", "--top-p", "7"], "top_p"),
+        (["hi", "--temperature", "-1"], "temperature"),
+        (["hi", "--attn", "fast"], "flash_attention_2"),
+        (["hi", "--device", "abacus"], "abacus"),
+    ],
+)
+def test_an_error_is_one_line(command, checkpoint, arguments, cause):
+    status, out, err = command("generate", checkpoint, *arguments)
+    assert status and not out
+    assert cause in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize("name", ["generate", "chat"])
+def test_help(command, name):
+    assert name in command("--help")[1]
+    status, out, _ = command(name, "--help")
+    assert status == 0 and "--temperature" in out
