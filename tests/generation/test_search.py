@@ -1,0 +1,195 @@
+"""Deterministic settings give transformers' tokens."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from fa_models import AutoModelForCausalLM, GenerationConfig, StoppingCriteriaList
+from tests import backends, tiny
+
+ROWS = [tiny.tokens(length, seed=length) for length in (6, 3, 9)]
+IDS, MASK = tiny.pad(ROWS, "left")
+MANY_EOS = list(range(5, 15))
+
+
+def no_even_tokens(input_ids, scores):
+    return scores.index_fill(1, torch.arange(0, tiny.VOCAB, 2), -torch.inf)
+
+
+def last_token_is_high(input_ids, scores, **_):
+    return input_ids[:, -1] > 110
+
+
+SETTINGS = {
+    "defaults": {"max_new_tokens": None},
+    "max_length": {"max_new_tokens": None, "max_length": 15},
+    "several EOS ids": {"eos_token_id": MANY_EOS},
+    "pad id": {"eos_token_id": MANY_EOS, "pad_token_id": 0},
+    "min_new_tokens": {"eos_token_id": list(range(1, 80)), "min_new_tokens": 4},
+    "min_length": {"eos_token_id": list(range(1, 80)), "min_length": 14},
+    "repetition_penalty": {"repetition_penalty": 1.7},
+    "no repeated token": {"no_repeat_ngram_size": 1},
+    "no repeated pair": {"no_repeat_ngram_size": 2, "repetition_penalty": 0.3},
+    "no repeated triple": {"no_repeat_ngram_size": 3, "repetition_penalty": 0.1},
+    "temperature 0": {"temperature": 0.0, "do_sample": False},
+    "own processor": {"logits_processor": transformers.LogitsProcessorList([no_even_tokens])},
+    "own criterion": {"stopping_criteria": transformers.StoppingCriteriaList([last_token_is_high]), "eos_token_id": 3},
+    "beams": {"num_beams": 3},
+    "beams that end": {"num_beams": 4, "eos_token_id": MANY_EOS, "num_return_sequences": 3},
+    "short beams": {"num_beams": 3, "eos_token_id": MANY_EOS, "length_penalty": -0.5},
+    "early stopping": {"num_beams": 2, "eos_token_id": MANY_EOS, "early_stopping": True, "length_penalty": 2.0},
+    "never stopping": {"num_beams": 2, "eos_token_id": MANY_EOS, "early_stopping": "never", "pad_token_id": 1},
+    "penalised beams": {"num_beams": 3, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "eos_token_id": 7},
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic")
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_tokens_and_scores_are_transformers(family, name):
+    model = AutoModelForCausalLM.from_pretrained(tiny.checkpoint(family))
+    wanted = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    settings = {"attention_mask": MASK, "max_new_tokens": 14, **wanted, **SETTINGS[name]}
+    ours, theirs = model.generate(IDS, **settings), tiny.oracle(family).generate(IDS, **settings)
+    assert ours.sequences.tolist() == theirs.sequences.tolist()
+    assert len(ours.scores) == len(ours.logits) == len(theirs.scores)
+    if "num_beams" in settings:
+        torch.testing.assert_close(ours.sequences_scores, theirs.sequences_scores, atol=1e-4, rtol=0)
+        assert ours.beam_indices.tolist() == theirs.beam_indices.tolist()
+    else:
+        torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
+        # The last row has no padding, which transformers would count among a row's n-grams.
+        torch.testing.assert_close(
+            torch.stack(ours.scores)[:, -1], torch.stack(theirs.scores)[:, -1], atol=1e-3, rtol=0
+        )
+
+
+@pytest.mark.parametrize("settings", [{"repetition_penalty": 0.2, "no_repeat_ngram_size": 2}, {"num_beams": 3}])
+@pytest.mark.parametrize("side", ["right", "holes"])
+@backends.only(backends.CPU)
+def test_padding_changes_nothing(runner, settings, side):
+    model, (ids, mask) = runner.load("mistral"), tiny.pad(ROWS, side, pad_id=ROWS[0][0])
+    together = model.generate(ids, attention_mask=mask, max_new_tokens=10, prefill_chunk_size=4, **settings)
+    for row, continued in zip(ROWS, together, strict=True):
+        alone = model.generate(torch.tensor([row]), max_new_tokens=10, **settings)
+        assert continued[-10:].tolist() == alone[0, -10:].tolist()
+
+
+def test_padding_is_inferred_only_from_a_pad_id_that_is_no_eos_id(model):
+    def first_logits(**settings):
+        return model.generate(
+            IDS, max_new_tokens=1, return_dict_in_generate=True, output_logits=True, **settings
+        ).logits
+
+    torch.testing.assert_close(first_logits(pad_token_id=0), first_logits(attention_mask=MASK))
+    torch.testing.assert_close(first_logits(pad_token_id=0, eos_token_id=0), first_logits(attention_mask=MASK * 0 + 1))
+
+
+def test_each_files_eos_id_stops_its_own_row(tmp_path):
+    folder = shutil.copytree(tiny.checkpoint("llama", eos_token_id=2), tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [9], "pad_token_id": 0}))
+    model, script = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        torch.tensor([[9, 5, 5, 5], [5, 2, 5, 5], [5, 5, 11, 5]]),
+    )
+
+    def follow_script(input_ids, scores):
+        return scores.scatter(1, script[:, input_ids.shape[1] - IDS.shape[1], None], 1e4)
+
+    tokenizer = type("Tokenizer", (), {"eos_token_id": 11})
+    settings = {"max_new_tokens": 4, "logits_processor": [follow_script], "tokenizer": tokenizer}
+    assert model.generate(IDS, **settings)[:, 9:].tolist() == [[9, 0, 0], [5, 2, 0], [5, 5, 11]]
+    assert model.generate(IDS, eos_token_id=2, **settings)[:, 9:].tolist() == [
+        [9, 5, 5, 5],
+        [5, 2, 0, 0],
+        [5, 5, 11, 5],
+    ]
+
+
+def test_arguments_beat_the_passed_config_which_beats_the_models(model):
+    def new_tokens(**arguments):
+        return model.generate(inputs=IDS[2:], **arguments).shape[1] - 9
+
+    model.generation_config.max_new_tokens = 2
+    assert new_tokens() == new_tokens(generation_config=GenerationConfig(repetition_penalty=1.1)) == 2
+    assert new_tokens(generation_config=GenerationConfig(max_new_tokens=3)) == 3
+    assert new_tokens(generation_config=transformers.GenerationConfig(max_new_tokens=3)) == 3
+    assert new_tokens(generation_config=GenerationConfig(max_new_tokens=3), max_new_tokens=4) == 4
+    assert new_tokens(max_length=14) == 5
+    assert new_tokens(stopping_criteria=StoppingCriteriaList([lambda input_ids, scores: True])) == 1
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_with_one_positions_logits(model, count_fed):
+    fed, heads = count_fed(model), []
+    model.lm_head.register_forward_hook(lambda _, inputs, __: heads.append(inputs[0].shape[1]))
+    model.generate(torch.tensor([tiny.tokens(1500)]), max_new_tokens=2)
+    assert sum(fed) == 1501 and max(fed) < 1000 and set(heads) == {1}
+
+
+def test_the_default_cache_grows_during_a_long_answer(model, monkeypatch):
+    monkeypatch.setattr("fa_models.modeling_common.generation.decoder.FIRST_GROWTH", 2)
+    out = model.generate(
+        torch.tensor([tiny.tokens(250)]), max_new_tokens=12, return_dict_in_generate=True, output_logits=True
+    )
+    expected = tiny.reference("llama", out.sequences[0, :-1].tolist())[-12:]
+    torch.testing.assert_close(torch.cat(out.logits), expected, atol=1e-4, rtol=0)
+    assert out.past_key_values.max_cache_len == 512
+
+
+class Recorded:
+    def __init__(self):
+        self.calls = []
+
+    def put(self, tokens):
+        self.calls.append(tokens.tolist())
+
+    def end(self):
+        self.calls.append("end")
+
+
+def test_a_streamer_gets_what_it_gets_from_transformers(model):
+    ours, theirs = Recorded(), Recorded()
+    for generator, streamer in ((model, ours), (tiny.oracle("llama"), theirs)):
+        generator.generate(IDS, attention_mask=MASK, max_new_tokens=9, eos_token_id=MANY_EOS, streamer=streamer)
+    assert ours.calls == theirs.calls
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"max_length": 9}, "max_length"),
+        ({"max_new_token": 3}, "Did you mean 'max_new_tokens'"),
+        ({"do_sample": True, "temperature": 0.0}, "temperature"),
+        ({"do_sample": True, "temperature": float("nan")}, "temperature"),
+        ({"do_sample": "no"}, "do_sample"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"top_p": "0.9"}, "top_p"),
+        ({"top_k": -1}, "top_k"),
+        ({"min_p": -0.1}, "min_p"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"num_return_sequences": 2}, "num_return_sequences"),
+        ({"pad_token_id": tiny.VOCAB}, "pad_token_id"),
+        ({"stop_strings": "x"}, "tokenizer"),
+        ({"typical_p": 0.5}, "typical_p.*logits_processor"),
+        ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups"),
+        ({"assistant_model": object()}, "prompt_lookup_num_tokens"),
+        ({"cache_implementation": "offloaded"}, "cache_implementation.*offloaded"),
+        ({"cache_implementation": "quantized"}, "cache_implementation.*quantized"),
+        ({"prompt_lookup_num_tokens": 3}, "one prompt"),
+        ({"num_beams": 2, "streamer": Recorded()}, "streamer"),
+    ],
+)
+def test_bad_and_unsupported_settings_are_named_before_any_work(model, count_fed, arguments, named):
+    fed = count_fed(model)
+    with pytest.raises((ValueError, TypeError), match=named):
+        model.generate(IDS, **arguments)
+    assert fed == []
+
+
+def test_a_sampling_setting_without_sampling_warns(model):
+    with pytest.warns(UserWarning, match="temperature.*do_sample"):
+        model.generate(IDS, max_new_tokens=1, temperature=0.7)

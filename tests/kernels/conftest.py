@@ -1,0 +1,72 @@
+"""The `kernels` fixture sends the wrappers' launches to each build of the kernels in turn."""
+
+import functools
+import platform
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from fa_models.modeling_common.kernels import library
+
+HERE = Path(__file__).parent
+SOURCES = HERE.parents[1] / "modeling_common" / "kernels" / "csrc"
+SANITISE = ("g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# name: (compiler command, emulator, instruction set)
+BUILDS = {
+    **{f"asan-{name}": (SANITISE, (), index) for index, name in enumerate(library.SUPPORTED_SETS)},
+    "asan-16-lanes": ((*SANITISE, "-DFA_LANES=16", "-Wno-psabi"), (), 0),  # AVX-512's shapes, without its instructions
+    "arm": (("aarch64-linux-gnu-g++", "-O3", "-static"), ("qemu-aarch64",), 0),
+}
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    @functools.cache
+    def compile_driver(compiler):
+        program = tmp_path_factory.mktemp("kernels") / "driver"
+        sources = [HERE / "driver.cpp", *SOURCES.glob("*.cpp")]
+        flags = ["-std=c++17", "-fopenmp", "-ffp-contract=fast", f"-I{SOURCES}"]
+        subprocess.run([*compiler, *flags, *sources, "-o", program], check=True)
+        return program
+
+    return compile_driver
+
+
+@pytest.fixture(params=[*library.SUPPORTED_SETS, *(pytest.param(name, marks=pytest.mark.slow) for name in BUILDS)])
+def kernels(request, build, monkeypatch):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    if request.param in library.SUPPORTED_SETS:
+        monkeypatch.setattr(library, "_instruction_set", library.SUPPORTED_SETS.index(request.param))
+        yield
+        return
+    compiler, emulator, instruction_set = BUILDS[request.param]
+    if platform.system() != "Linux" or not all(shutil.which(tool) for tool in (compiler[0], *emulator)):
+        pytest.skip(f"needs Linux and {' and '.join((compiler[0], *emulator))}")
+    with subprocess.Popen([*emulator, build(compiler)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
+        monkeypatch.setattr(library, "run", lambda launches: None)
+        monkeypatch.setattr(library.thread_state, "recorder", functools.partial(send, driver, instruction_set))
+        yield
+    assert driver.returncode == 0
+
+
+def send(driver, instruction_set, launch, tensors):
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+    contents = [torch.empty(0, dtype=torch.uint8).set_(storage).numpy() for storage in storages.values()]
+    owners = {tensor.data_ptr(): tensor.untyped_storage().data_ptr() for tensor in tensors}
+    pointers = [
+        struct.pack("3q", word, list(storages).index(owners[value]), value - owners[value])
+        for word, value in enumerate(struct.unpack("32q", launch)[2:])
+        if value in owners
+    ]
+    header = struct.pack("4q", instruction_set, torch.get_num_threads(), len(storages), len(pointers))
+    sized = [struct.pack("q", len(content)) + content.tobytes() for content in contents]
+    driver.stdin.write(b"".join([header, launch, *sized, *pointers]))
+    driver.stdin.flush()
+    assert driver.stdout.read(8) == bytes(8), "the driver stopped: see its report on stderr"
+    for content in contents:
+        assert driver.stdout.readinto(content) == len(content)
