@@ -1,6 +1,7 @@
 """Gemma-2: Llama with alternating windows, soft-capped scores and logits, and a norm on each side of a block."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -45,6 +46,10 @@ class Gemma2Config(ModelConfig):
 
 class Gemma2ForCausalLM(CausalLM):
     config_class = Gemma2Config
+    tp_plan: ClassVar = {
+        **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "columns"),
+        **dict.fromkeys(("o_proj", "down_proj"), "rows"),
+    }
 
     def __init__(self, config: Gemma2Config) -> None:
         super().__init__(config, Gemma2Model)

@@ -1,6 +1,7 @@
 """Llama 1 to 3, and the models that share its architecture."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -27,6 +28,10 @@ class LlamaConfig(ModelConfig):
 
 class LlamaForCausalLM(CausalLM):
     config_class = LlamaConfig
+    tp_plan: ClassVar = {
+        **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "columns"),
+        **dict.fromkeys(("o_proj", "down_proj"), "rows"),
+    }
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config, LlamaModel)

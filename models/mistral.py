@@ -1,6 +1,7 @@
 """Mistral and Ministral: Llama with a sliding window, and never a bias."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -33,6 +34,10 @@ class MistralConfig(ModelConfig):
 
 class MistralForCausalLM(CausalLM):
     config_class = MistralConfig
+    tp_plan: ClassVar = {
+        **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "columns"),
+        **dict.fromkeys(("o_proj", "down_proj"), "rows"),
+    }
 
     def __init__(self, config: MistralConfig) -> None:
         super().__init__(config, MistralModel)

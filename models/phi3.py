@@ -1,6 +1,7 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, a sliding window, and rope on part of each head."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -45,6 +46,11 @@ class Phi3Config(ModelConfig):
 
 class Phi3ForCausalLM(CausalLM):
     config_class = Phi3Config
+    tp_plan: ClassVar = {"qkv_proj": "columns", "o_proj": "rows", "gate_up_proj": "columns", "down_proj": "rows"}
+    tp_fused: ClassVar = {  # split part by part
+        "qkv_proj": ("num_attention_heads", "num_key_value_heads", "num_key_value_heads"),
+        "gate_up_proj": ("intermediate_size", "intermediate_size"),
+    }
 
     def __init__(self, config: Phi3Config) -> None:
         super().__init__(config, Phi3Model)

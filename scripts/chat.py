@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if options.is_split():
+        raise ValueError("chat can't run under torchrun: the other ranks would time out while you type. Use generate.")
     decoding = options.sampling_options(args)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     context = options.context_length(args)

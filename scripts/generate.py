@@ -5,11 +5,13 @@
 
 The answer streams to stdout; the attention kernel and the speed go to stderr.
 Each line of prompts.jsonl is {"prompt": "..."} or {"messages": [...]}, with an optional "id".
+Under torchrun the model is split over the processes, and only the first one reads and writes.
 """
 
 import argparse
 import io
 import sys
+from collections.abc import Callable
 
 from ..modeling_common.text.tokenizer import AutoTokenizer
 from . import options
@@ -39,11 +41,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.prompt is None and args.input and args.output:
-        answer_file(args)
+        answer = answer_file
     elif args.prompt is not None and not (args.input or args.output or args.resume or args.overwrite):
-        _answer_prompt(args)
+        answer = _answer_prompt
     else:
         raise ValueError("Give either a PROMPT, or both --input and --output.")
+    if options.is_split():
+        _answer_together(answer, args)
+    else:
+        answer(args)
+
+
+def _answer_together(answer: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    from ..modeling_common import parallel
+
+    if parallel.connect(args.device).rank == 0:
+        answer(args)
+        parallel.dismiss()
+    else:
+        parallel.follow(options.model_loader(args), AutoTokenizer.from_pretrained(args.model))
 
 
 def _answer_prompt(args: argparse.Namespace) -> None:

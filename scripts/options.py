@@ -1,6 +1,9 @@
 """Flags that several subcommands share, and what they mean."""
 
 import argparse
+import functools
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +35,22 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps... (default: a GPU if there is one)")
 
 
+def is_split() -> bool:
+    """Whether torchrun started several copies of this command."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def model_loader(args: argparse.Namespace) -> Callable[..., CausalLM]:
+    options = {"attn_implementation": args.attn, "dtype": args.dtype, "device": args.device}
+    return functools.partial(AutoModelForCausalLM.from_pretrained, args.model, **options)
+
+
 def load_model(args: argparse.Namespace) -> CausalLM:
-    return AutoModelForCausalLM.from_pretrained(
-        args.model, attn_implementation=args.attn, dtype=args.dtype, device=args.device
-    )
+    if not is_split():
+        return model_loader(args)()
+    from ..modeling_common import parallel
+
+    return parallel.lead(model_loader(args))
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:

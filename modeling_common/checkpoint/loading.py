@@ -17,17 +17,21 @@ from .source import Source
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM
+    from ..parallel import Ranks
 
 Model = TypeVar("Model", bound="CausalLM")
 
 
 def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Model:
+    ranks = _pop_ranks(options)
     device, dtype, implementation = spellings.pop_placement(options)
     config = options.pop("config", None)
     values = read_config(name_or_path, dict(options)) if config is None else config.to_dict()
     source = Source.from_options(name_or_path, options)
     config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
     model = skeleton(model_class, config)
+    if ranks:
+        ranks.check(config)
     if known_dtype := dtype or config.dtype:  # refuse an impossible choice before any download
         choose_backend(implementation, model.attention_needs(device, known_dtype))
 
@@ -41,9 +45,22 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
         )
     model.generation_config = GenerationConfig.from_checkpoint(source.read_json("generation_config.json"), config)
     with torch.inference_mode(False):
-        weights.read_weights(model, stored, device, dtype)
+        weights.read_weights(model, stored, device, dtype, ranks.split(model) if ranks else weights.read_whole)
     model.set_attn_implementation(implementation)
-    return model.eval()
+    return model.eval().requires_grad_(ranks is None)
+
+
+def _pop_ranks(options: dict[str, Any]) -> "Ranks | None":
+    """The processes to split the model over, if there are several. Leaves this one's device in `options`."""
+    tp_plan, mesh = options.pop("tp_plan", None), options.pop("device_mesh", None)
+    if tp_plan is None and mesh is None:
+        return None
+    from ..parallel import connect
+
+    device = spellings.either(device=options.pop("device", None), device_map=options.pop("device_map", None))
+    ranks = connect(device, tp_plan, mesh)
+    options["device"] = ranks.device
+    return ranks if ranks.size > 1 else None
 
 
 def from_config(model_class: type[Model], config: ModelConfig, options: dict[str, Any]) -> Model:

@@ -50,6 +50,8 @@ def generate(
         stopper = Stopper(settings, prompt, stopping_criteria or (), tokenizer)
         if streamer is not None and settings.num_beams > 1:
             raise ValueError("A streamer can't follow num_beams > 1: the best beam is known only at the end.")
+        if ranks := getattr(self, "_ranks", None):  # the model is split over several processes
+            ranks.agree(sampler, stopper)
 
         cache = spellings.either(past_key_values=past_key_values, cache=cache)
         decoder = Decoder(self, prompt, settings, new_tokens, cache)
