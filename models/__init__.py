@@ -5,6 +5,7 @@ from .cache_utils import DynamicCache, HybridCache, SlidingWindowCache, StaticCa
 from .gemma2 import Gemma2Config, Gemma2ForCausalLM
 from .llama import LlamaConfig, LlamaForCausalLM
 from .mistral import MistralConfig, MistralForCausalLM
+from .modeling_common.export.program import export
 from .modeling_common.generation.config import GenerationConfig
 from .modeling_common.generation.sampling import LogitsProcessor, LogitsProcessorList, set_seed
 from .modeling_common.generation.stopping import StoppingCriteria, StoppingCriteriaList
@@ -38,6 +39,7 @@ __all__ = [
     "StoppingCriteriaList",
     "TextIteratorStreamer",
     "TextStreamer",
+    "export",
     "pipeline",
     "set_seed",
 ]

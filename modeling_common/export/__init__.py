@@ -1,0 +1,1 @@
+"""Programs that hold a model and its cache, and run without this library."""

@@ -1,0 +1,119 @@
+"""`export`: a model and its cache as one `torch.export.ExportedProgram`."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from .. import limits
+from ..backends.interface import Backend
+from ..cache import StaticCache
+from ..causal_lm import CausalLM
+from ..config import ModelConfig
+from ..graphs import Checks
+from ..rope import validate_table
+from . import quantization
+from .cache import ExportedCache, Step
+
+
+def export(
+    model: CausalLM,
+    max_cache_len: int,
+    *,
+    max_chunk_len: int | None = None,
+    rope_table: str | None = None,
+    quantize: str | None = None,
+) -> "torch.export.ExportedProgram":
+    """A program from `input_ids` (1, T) and `cache_position` (T,) to the last position's logits, (1, 1, vocab).
+
+    T is at most `max_chunk_len`, by default the whole cache. `rope_table` pins LongRoPE to "short" or "long".
+    `quantize` is "int8" or "int4". The model is left as it is, and shares its unquantised weights with the program.
+    """
+    return with_standard_operators(ModelWithCache(model, max_cache_len, max_chunk_len, rope_table, quantize).trace())
+
+
+class ModelWithCache(nn.Module):
+    """What is traced: the model's own forward, on a backend that holds the cache."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        max_cache_len: int,
+        max_chunk_len: int | None = None,
+        rope_table: str | None = None,
+        quantize: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, CausalLM):
+            kind = f"{type(model).__module__}.{type(model).__name__}"
+            raise TypeError(f"export needs a model from fa_models, not a {kind}. Merge any adapters first.")
+        if model.config.local_kv_heads != model.config.num_key_value_heads:
+            raise ValueError("A model that is split over several processes can't be exported. Load it whole.")
+        check_lengths(model.config, max_cache_len, max_chunk_len)
+        validate_table(rope_table)
+        self.max_chunk_len = max_chunk_len or max_cache_len
+        self.rope_table = rope_table or model.config.rope_table
+        with torch.inference_mode(False):
+            self.cache = ExportedCache(model.config, max_cache_len, model.device, model.dtype)
+            self.model = _frozen_twin(model)
+            if quantize is not None:
+                quantization.quantize(self.model, quantize)
+
+    @property
+    def rope_threshold(self) -> int | None:
+        """The length that no sequence may cross between two calls, if the cache is long enough to have one."""
+        threshold = self.model.rope.threshold
+        return threshold if threshold and threshold < self.cache.capacity and self.rope_table is None else None
+
+    def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
+        model, checks = self.model, Checks(self.model.device)
+        step = Step(self.cache, cache_position, checks)
+        if self.rope_threshold is not None:
+            step.choose_rope_table(self.rope_threshold)
+        with _attending_through(model, Backend("exported", step.attend)):
+            output = model(input_ids, position_ids=step.positions[None], logits_to_keep=1, rope_table=self.rope_table)
+        step.commit()
+        return output.logits + checks.choose(output.logits.new_zeros(()), torch.nan)
+
+    def trace(self) -> "torch.export.ExportedProgram":
+        positions = torch.arange(min(3, self.max_chunk_len), device=self.model.device)
+        tokens = torch.export.Dim("tokens", min=1, max=self.max_chunk_len) if self.max_chunk_len > 1 else None
+        example = torch.zeros_like(positions[None]), positions
+        with torch.inference_mode(False), torch.no_grad():
+            return torch.export.export(self, example, dynamic_shapes=({1: tokens}, {0: tokens}), strict=False)
+
+
+def check_lengths(config: ModelConfig, max_cache_len: int, max_chunk_len: int | None) -> None:
+    limits.require_int("max_cache_len", max_cache_len)
+    StaticCache(config, max_cache_len=max_cache_len)  # refuses an absurd size, and allocates nothing
+    if max_chunk_len is not None:
+        limits.require_int("max_chunk_len", max_chunk_len)
+        if max_chunk_len > max_cache_len:
+            raise ValueError(f"max_chunk_len ({max_chunk_len}) can't be more than max_cache_len ({max_cache_len}).")
+
+
+def with_standard_operators(program: "torch.export.ExportedProgram") -> "torch.export.ExportedProgram":
+    """Spells torchao's operators out in torch's own, so that a quantised program needs only torch too."""
+    operators = {node.target for node in program.graph.nodes if getattr(node.target, "namespace", None) == "torchao"}
+    if not operators:
+        return program
+    return program.run_decompositions(
+        {op: how for op, how in torch.export.default_decompositions().items() if op in operators}
+    )
+
+
+def _frozen_twin(model: CausalLM) -> CausalLM:
+    """Modules of its own around the same weights, for inference."""
+    shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
+    return copy.deepcopy(model, shared).eval()
+
+
+@contextmanager
+def _attending_through(model: CausalLM, backend: Backend) -> Iterator[None]:
+    chosen, model._chosen = model._chosen, (model.device, model.dtype, backend)
+    try:
+        yield
+    finally:
+        model._chosen = chosen

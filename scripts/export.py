@@ -1,0 +1,80 @@
+"""Save a model with its cache inside, as a file that runs without this library.
+
+  fa-models export MODEL --format pt2 --max-cache-len 1024 --output model.pt2
+  fa-models export MODEL --format executorch --max-cache-len 1024 --quantize int4 --output model.pte
+
+The file is run against the model before it takes its name. It replaces an existing one.
+"""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+from ..auto import AutoConfig, AutoModelForCausalLM
+from ..modeling_common.export import formats
+from ..modeling_common.export.extra import require_extra
+from ..modeling_common.export.program import ModelWithCache, check_lengths
+from ..modeling_common.export.quantization import SCHEMES
+from ..modeling_common.export.verification import verify
+from ..modeling_common.rope import TABLES
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, length = parser.add_argument, options.positive_int
+    add("model", metavar="MODEL", help="a hub id or a checkpoint folder")
+    add("--format", required=True, choices=formats.FORMATS, help="for torch.export.load, or ExecuTorch with XNNPACK")
+    add("--output", required=True, type=options.user_path, metavar="FILE", help="usually ends in .pt2 or .pte")
+    add("--max-cache-len", required=True, type=length, metavar="N", help="the longest sequence, answer included")
+    add("--max-chunk-len", type=length, metavar="N", help="most tokens in a call; fewer save memory (default: all)")
+    add(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        help="default: the checkpoint's for pt2, float32 for executorch",
+    )
+    add("--quantize", choices=SCHEMES, help="8-bit or 4-bit weights, with 8-bit activations")
+    add("--rope-table", choices=TABLES, help="pin LongRoPE to one table, so that sequences may cross its threshold")
+
+
+def run(args: argparse.Namespace) -> None:
+    dtype = args.dtype
+    if args.format == "executorch":
+        require_extra("executorch", "--format executorch")
+        dtype = dtype or "float32"
+    if args.quantize:
+        require_extra("torchao", "--quantize")
+    output = _checked_output(args.output)
+    check_lengths(AutoConfig.from_pretrained(args.model), args.max_cache_len, args.max_chunk_len)
+
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".exporting-") as staging:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, device="cpu")
+        module = ModelWithCache(model, args.max_cache_len, args.max_chunk_len, args.rope_table, args.quantize)
+        if module.rope_threshold is not None:
+            _say(
+                f"A sequence that grows past LongRoPE's threshold of {module.rope_threshold} tokens will get NaN "
+                "logits until it is fed again in one call. --rope-table long avoids that."
+            )
+        _say("Exporting. This can take minutes.")
+        staged = Path(staging, output.name)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code, once for each pass
+            formats.write(module, args.format, staged)
+            error = verify(formats.load(args.format, staged), module, model)
+        staged.replace(output)
+    size = output.stat().st_size / 1e6
+    print(f"Wrote {args.output} ({size:,.1f} MB). On random tokens its logits are within {error:.2%} of the model's.")
+
+
+def _checked_output(path: Path) -> Path:
+    output = path.resolve()
+    if not output.parent.is_dir():
+        raise FileNotFoundError(f"The folder for --output doesn't exist: {output.parent}")
+    if output.exists() and (not output.is_file() or path.suffix in (".safetensors", ".json")):
+        raise ValueError(f"--output must name the file to write, and {path} is not one that an export may replace.")
+    return output
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
