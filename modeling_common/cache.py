@@ -1,5 +1,6 @@
-"""The KV cache. Each row's real tokens lie from slot 0; padding is only noted, column by column."""
+"""The KV caches: what callers do with one, and the checks that come before a write."""
 
+import operator
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,15 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import limits, spellings
+from .cache_buffers import OPAQUE, PADDING, CacheBuffers, check_size
 from .config import ModelConfig
 from .graphs import Checks
 
-# In `StaticCache.tokens`, beside token ids:
-PADDING = -1
-OPAQUE = -2  # a real token that its id doesn't describe: it came as an embedding, or at a custom position
+__all__ = ["OPAQUE", "PADDING", "DynamicCache", "Past", "StaticCache", "require_cache"]
 
 _generating: dict[int, int] = {}  # id(cache): thread. Not on the cache, where it would be traced and copied
 
@@ -38,22 +38,11 @@ class Past:
         return self.tokens[:, columns.clamp(max=self.capacity - 1)] != PADDING
 
 
-class LayerCache(nn.Module):
-    keys: Tensor  # (batch, kv_heads, slots, head_dim). Unfilled slots are finite, so a weight of 0 hides them
-    values: Tensor
-
-
-class StaticCache(nn.Module):
+class StaticCache(CacheBuffers):
     """Room for `max_cache_len` columns, padding included, in buffers that never move.
 
     It is allocated at once if `max_batch_size`, `device` and `dtype` are given, and otherwise at the first write.
     """
-
-    columns: Tensor  # ()
-    lengths: Tensor  # (batch,) int32: real tokens
-    tokens: Tensor  # (batch, max_cache_len): each column's token id, PADDING or OPAQUE
-    long_rope: Tensor  # (batch,): whether the row's keys were turned by LongRoPE's long table
-    last_hidden: Tensor  # (batch, hidden): of each row's last real token, for padding that follows in a later call
 
     def __init__(
         self,
@@ -66,42 +55,25 @@ class StaticCache(nn.Module):
         dtype: torch.dtype | str | None = None,
         offloading: bool = False,
     ) -> None:
+        limits.require_instance("config", config, ModelConfig)
+        max_cache_len = config.max_position_embeddings if max_cache_len is None else max_cache_len
+        limits.require_int("max_cache_len", max_cache_len)
+        if (batch := spellings.either(max_batch_size=max_batch_size, batch_size=batch_size)) is not None:
+            limits.require_int("max_batch_size", batch)
+        self._start(config, batch, max_cache_len, offloading)
+        self._device = None if device is None else spellings.parse_device(device)
+        self._dtype = spellings.parse_dtype(dtype)
+        check_size(config, batch or 1, max_cache_len, self._dtype or config.dtype or torch.float32)
+        if batch is not None and self._device is not None and self._dtype is not None:
+            self._allocate(config, batch, max_cache_len, self._device, self._dtype)
+
+    def _start(self, config: ModelConfig | None, batch: int | None, max_cache_len: int, offloading: bool) -> None:
         if offloading:
             spellings.refuse("An offloaded cache", spellings.SPLIT)
-        self._start(
-            config,
-            config.max_position_embeddings if max_cache_len is None else max_cache_len,
-            spellings.either(max_batch_size=max_batch_size, batch_size=batch_size),
-            None if device is None else spellings.parse_device(device),
-            spellings.parse_dtype(dtype),
-        )
-        self._check_size(config, self.max_batch_size or 1, self.max_cache_len, self._dtype or torch.float16)
-        if self.max_batch_size is not None and self._device is not None and self._dtype is not None:
-            self._allocate(config, self.max_batch_size, self.max_cache_len, self._device, self._dtype)
-
-    def _start(
-        self,
-        config: ModelConfig | None,
-        max_cache_len: int,
-        max_batch_size: int | None,
-        device: torch.device | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        super().__init__()
-        limits.require_int("max_cache_len", max_cache_len)
-        if max_batch_size is not None:
-            limits.require_int("max_batch_size", max_batch_size)
-        self.max_cache_len, self.max_batch_size, self._device, self._dtype = (
-            max_cache_len,
-            max_batch_size,
-            device,
-            dtype,
-        )
-        self.layers = nn.ModuleList()
+        super().__init__(batch, max_cache_len)
         self.filled_by: int | None = None  # the identity of the model whose keys these are, when that is known
         self._made_for = None if config is None else _describe(config)
         self._ignores_positions = False
-        self._is_torn = False
 
     # ---- For callers ----
 
@@ -124,6 +96,7 @@ class StaticCache(nn.Module):
     def crop(self, max_length: int) -> None:
         """Keeps the first `max_length` columns. A negative number drops that many from the end."""
         self.check_usable()
+        max_length = operator.index(max_length)
         if self.is_allocated:
             kept = self.columns + max_length if max_length < 0 else self.columns.clamp(max=max_length)
             with self.changing():
@@ -146,17 +119,9 @@ class StaticCache(nn.Module):
 
     # ---- For the model and `generate` ----
 
-    @property
-    def is_allocated(self) -> bool:
-        return len(self.layers) > 0
-
-    def keys_and_values(self, layer: int) -> tuple[Tensor, Tensor]:
-        buffers: Any = self.layers[layer]
-        return buffers.keys, buffers.values
-
     def admit(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype, in_graph: bool) -> None:
         """Checks that the cache suits this model and batch, and allocates it if need be."""
-        if self._made_for not in (None, _describe(config)):
+        if self._made_for is not None and self._made_for != _describe(config):
             raise ValueError(f"The cache was built for another model: {self._made_for}, not {_describe(config)}.")
         if self.is_allocated:
             own_device, own_dtype = self.last_hidden.device, self.last_hidden.dtype
@@ -184,6 +149,8 @@ class StaticCache(nn.Module):
 
     def find_past(self, batch: int, tokens: int, cache_position: Tensor | None, checks: Checks) -> Past:
         """Where `tokens` new columns go. It writes nothing."""
+        if cache_position is not None:
+            limits.require_indices("cache_position", cache_position)
         if cache_position is not None and not self._ignores_positions and cache_position.shape != (tokens,):
             self._ignores_positions = True
             if not torch.compiler.is_compiling():
@@ -210,35 +177,6 @@ class StaticCache(nn.Module):
             self.reserve(int(columns) + tokens)
         return Past(columns, lengths, self.tokens[:batch], is_rewound=position is not None)
 
-    def rewind(self, columns: Tensor) -> None:
-        """Forgets everything from column `columns` on."""
-        lengths = self._count_real(columns)
-        self.last_hidden.masked_fill_((lengths < self.lengths)[:, None], 0)
-        self.tokens.masked_fill_(torch.arange(self.max_cache_len, device=columns.device) >= columns, PADDING)
-        self.lengths.copy_(lengths)
-        self.columns.copy_(columns)
-
-    def commit(self, tokens: Tensor, ends: Tensor, long_rope: Tensor | None, hidden: Tensor, checks: Checks) -> None:
-        """Makes a forward's keys count. Until now they lay past each row's length, where nothing reads."""
-        batch, width = tokens.shape
-        columns = self.columns + torch.arange(width, device=tokens.device)
-        if checks.passed is not None:  # a failed check writes back what is there
-            columns = columns % self.max_cache_len
-            tokens = checks.choose(tokens, self.tokens[:batch, columns])
-        self.tokens[:batch].index_copy_(1, columns, tokens)
-        self.lengths[:batch].copy_(ends)
-        self.last_hidden[:batch].copy_(checks.choose(hidden.to(self.last_hidden.dtype), self.last_hidden[:batch]))
-        if long_rope is not None:
-            self.long_rope[:batch].copy_(checks.choose(long_rope, self.long_rope[:batch]))
-        self.columns.add_(width if checks.passed is None else checks.passed * width)
-
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        """Marks the cache for the length of an update of several buffers, so that an interrupted one is noticed."""
-        self._is_torn = True
-        yield
-        self._is_torn = False
-
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keeps other threads out for one `generate`, which can recompute whatever an interruption spoiled."""
@@ -260,50 +198,9 @@ class StaticCache(nn.Module):
         if _generating.get(id(self), threading.get_ident()) != threading.get_ident():
             raise RuntimeError("Another thread's generate is using this cache. Give each thread its own.")
 
-    def _count_real(self, columns: Tensor) -> Tensor:
-        before = torch.arange(self.max_cache_len, device=columns.device) < columns
-        return ((self.tokens != PADDING) & before).sum(1, dtype=torch.int32)
-
-    # ---- Allocation ----
-
     def _make_room(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype) -> None:
         if not self.is_allocated:
             self._allocate(config, self.max_batch_size or batch, self.max_cache_len, device, dtype)
-
-    @staticmethod
-    def _check_size(config: ModelConfig, batch: int, slots: int, dtype: torch.dtype) -> None:
-        size = 2 * config.num_hidden_layers * batch * config.local_kv_heads * slots * config.head_dim
-        size *= dtype.itemsize
-        if slots > limits.MAX_CACHE_LEN or size > limits.MAX_CACHE_BYTES:
-            raise ValueError(
-                f"A cache with max_batch_size {batch:,} and max_cache_len {slots:,} would need "
-                f"{limits.describe_bytes(size)}. The limits are {limits.MAX_CACHE_LEN:,} columns and "
-                f"{limits.describe_bytes(limits.MAX_CACHE_BYTES)}."
-            )
-
-    def _allocate(self, config: ModelConfig, batch: int, slots: int, device: torch.device, dtype: torch.dtype) -> None:
-        """Makes the buffers, or larger ones with the same contents."""
-        self._check_size(config, batch, slots, dtype)
-
-        def make(owner: nn.Module, name: str, shape: tuple[int, ...], dtype: torch.dtype, fill: int = 0) -> None:
-            with torch.inference_mode(False):  # an inference tensor could not be updated outside that mode
-                buffer = torch.full(shape, fill, dtype=dtype, device=device)
-            if (old := getattr(owner, name, None)) is not None:
-                buffer[tuple(slice(size) for size in old.shape)] = old
-            owner.register_buffer(name, buffer, persistent=False)
-
-        with self.changing():
-            layers = self.layers or nn.ModuleList(LayerCache() for _ in range(config.num_hidden_layers))
-            for layer in layers:
-                for name in ("keys", "values"):
-                    make(layer, name, (batch, config.local_kv_heads, slots, config.head_dim), dtype)
-            make(self, "columns", (), torch.int64)
-            make(self, "lengths", (batch,), torch.int32)
-            make(self, "tokens", (batch, slots), torch.int64, PADDING)
-            make(self, "long_rope", (batch,), torch.bool)
-            make(self, "last_hidden", (batch, config.hidden_size), dtype)
-            self.layers, self.max_batch_size, self.max_cache_len = layers, batch, slots
-            self._made_for = _describe(config)
 
 
 class DynamicCache(StaticCache):
@@ -312,9 +209,10 @@ class DynamicCache(StaticCache):
     FIRST_SIZE = 256
 
     def __init__(self, config: ModelConfig | None = None, *, offloading: bool = False) -> None:
-        if offloading:
-            spellings.refuse("An offloaded cache", spellings.SPLIT)
-        self._start(config, self.FIRST_SIZE, None, None, None)
+        if config is not None:
+            limits.require_instance("config", config, ModelConfig)
+        self._start(config, None, self.FIRST_SIZE, offloading)
+        self._device = self._dtype = None
 
     def reserve(self, columns: int) -> None:
         if columns > self.max_cache_len:
@@ -322,18 +220,19 @@ class DynamicCache(StaticCache):
             self._allocate(self._config, len(self.lengths), slots, self.last_hidden.device, self.last_hidden.dtype)
 
     def _make_room(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._config = config
-        if batch > (self.max_batch_size or 0):
+        self._config, self._made_for = config, _describe(config)
+        if not self.is_allocated or batch > len(self.lengths):
             self._allocate(config, batch, self.max_cache_len, device, dtype)
 
 
 def require_cache(cache: Any) -> StaticCache:
     if not isinstance(cache, StaticCache):
-        kind = f"{type(cache).__module__}.{type(cache).__name__}".removeprefix("builtins.")
-        raise TypeError(f"past_key_values must be a StaticCache or DynamicCache from fa_models, not a {kind}.")
+        raise TypeError(
+            f"past_key_values must be a StaticCache or DynamicCache from fa_models, not a {limits.kind_of(cache)}."
+        )
     return cache
 
 
-def _describe(config: ModelConfig) -> tuple[str, int, int, int, int]:
-    """Family, layers, hidden size, KV heads and head size."""
-    return config.model_type, config.num_hidden_layers, config.hidden_size, config.local_kv_heads, config.head_dim
+def _describe(config: ModelConfig) -> dict[str, Any]:
+    names = ("model_type", "num_hidden_layers", "hidden_size", "local_kv_heads", "head_dim")
+    return {name: getattr(config, name) for name in names}

@@ -4,8 +4,10 @@ import copy
 import dataclasses
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -16,6 +18,8 @@ from .checkpoint.source import Source, read_json
 Config = TypeVar("Config", bound="ModelConfig")
 LAYER_TYPES = ("full_attention", "sliding_attention")
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+POSITIVE = ("rms_norm_eps", "rope_theta", "partial_rotary_factor", "query_pre_attn_scalar")
+CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 
 
 @dataclass(init=False)
@@ -64,7 +68,6 @@ class ModelConfig:
             self.num_key_value_heads = self.num_attention_heads
         if self.head_dim is None:
             self.head_dim = self.hidden_size // self.num_attention_heads
-        self.__post_init__()
         self.validate()
 
     def __post_init__(self) -> None:
@@ -93,8 +96,9 @@ class ModelConfig:
         return self.dtype
 
     @property
-    def rope_parameters(self) -> dict[str, Any]:
-        return {"rope_type": "default", **(self.rope_scaling or {}), "rope_theta": self.rope_theta}
+    def rope_parameters(self) -> Mapping[str, Any]:
+        """Read-only, since an edit to this copy would be lost. Assign a whole dictionary."""
+        return MappingProxyType({"rope_type": "default", **(self.rope_scaling or {}), "rope_theta": self.rope_theta})
 
     def windows_of(self, window: int | None, layer_types: list[str] | None) -> list[int | None]:
         """`layer_windows` for a family with a sliding window. Without `layer_types`, every layer slides."""
@@ -102,7 +106,8 @@ class ModelConfig:
             limits.require_int("sliding_window", window)
         if layer_types is None:
             return [window] * self.num_hidden_layers
-        if len(layer_types) != self.num_hidden_layers or any(kind not in LAYER_TYPES for kind in layer_types):
+        is_list = isinstance(layer_types, list | tuple) and len(layer_types) == self.num_hidden_layers
+        if not is_list or any(kind not in LAYER_TYPES for kind in layer_types):
             raise ValueError(
                 f"layer_types must name one of {LAYER_TYPES} for each of the {self.num_hidden_layers} layers, "
                 f"not {layer_types!r}."
@@ -110,13 +115,15 @@ class ModelConfig:
         return [window if kind == "sliding_attention" else None for kind in layer_types]
 
     def validate(self) -> None:
+        self.__post_init__()
         for name in (*SIZES, "num_key_value_heads", "head_dim", "max_position_embeddings"):
             limits.require_int(name, getattr(self, name))
-        for name in ("rms_norm_eps", "rope_theta"):
-            limits.require_positive(name, getattr(self, name))
-        for name in ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"):
-            if getattr(self, name, None) is not None:
-                limits.require_positive(name, getattr(self, name))
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name in POSITIVE or (field.name in CAPS and value is not None):
+                limits.require_positive(field.name, value)
+            if field.type is bool and value not in (True, False, None):  # the string "false" would count as true
+                raise ValueError(f"{field.name} must be true or false, not {value!r}.")
         if getattr(self, "use_bidirectional_attention", False):
             spellings.refuse("use_bidirectional_attention", "attention here is always causal")
         if self.num_attention_heads % self.num_key_value_heads:
@@ -163,6 +170,10 @@ class ModelConfig:
             if values.get(name) is None:
                 values.pop(name, None)
         return {"model_type": self.model_type, **values}
+
+    def get_text_config(self: Config, **_: Any) -> Config:
+        """peft asks for it, since a multimodal config nests one."""
+        return self
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"

@@ -12,6 +12,8 @@ from .graphs import Checks
 if TYPE_CHECKING:
     from .causal_lm import CausalLM
 
+IGNORED_LABEL = -100
+
 
 def check_inputs(
     model: "CausalLM",
@@ -31,7 +33,10 @@ def check_inputs(
     if inputs_embeds is None:
         given = require_token_ids(input_ids)
     else:
+        limits.require_instance("inputs_embeds", inputs_embeds, Tensor)
         given = inputs_embeds
+        if given.dtype != model.dtype and not torch._C._is_any_autocast_enabled():
+            raise TypeError(f"inputs_embeds has dtype {given.dtype}, but the model has {model.dtype}.")
         if given.dim() != 3 or given.shape[2] != model.config.hidden_size or given.numel() == 0:
             raise ValueError(
                 f"inputs_embeds must be (batch, tokens, {model.config.hidden_size}), not {tuple(given.shape)}."
@@ -39,15 +44,27 @@ def check_inputs(
     if given.device != model.device:
         raise ValueError(f"The inputs are on device {given.device}, but the model is on {model.device}.")
 
-    if logits_to_keep is not None and not isinstance(logits_to_keep, Tensor):
+    if isinstance(logits_to_keep, Tensor):
+        _require_within("logits_to_keep", logits_to_keep, -given.shape[1], given.shape[1])
+    elif logits_to_keep is not None:
         limits.require_int("logits_to_keep", logits_to_keep, least=0)
-    if labels is not None and (labels.shape != given.shape[:2] or isinstance(logits_to_keep, Tensor) or logits_to_keep):
-        raise ValueError(f"labels must have the inputs' shape {tuple(given.shape[:2])}, with no logits_to_keep.")
+    if labels is not None:
+        limits.require_indices("labels", labels)
+        if labels.shape != given.shape[:2] or isinstance(logits_to_keep, Tensor) or logits_to_keep:
+            raise ValueError(f"labels must have the inputs' shape {tuple(given.shape[:2])}, with no logits_to_keep.")
+        _require_within("labels", labels.masked_fill(labels == IGNORED_LABEL, 0), 0, model.config.vocab_size)
     if output_attentions and model.attention_kernel != "eager":
         raise ValueError('output_attentions needs attn_implementation="eager": other kernels never form the weights.')
     if model.training and model.config.attention_dropout and torch.is_grad_enabled():
         spellings.refuse("Training with attention_dropout", "load with attention_dropout=0.0")
     return given.shape[0], given.shape[1]
+
+
+def _require_within(name: str, indices: Tensor, start: int, stop: int) -> None:
+    """On a GPU a bad index would be a device assert, which ends the process's use of it."""
+    limits.require_indices(name, indices)
+    if not Checks(indices.device).in_graph and (outside := indices[(indices < start) | (indices >= stop)]).numel():
+        raise ValueError(f"{name} holds {int(outside[0])}, out of the range from {start} to {stop - 1}.")
 
 
 def require_token_ids(input_ids: Any) -> Tensor:
@@ -60,8 +77,7 @@ def require_token_ids(input_ids: Any) -> Tensor:
         raise ValueError(f"input_ids must have shape (batch, tokens), not {tuple(input_ids.shape)}.")
     if input_ids.numel() == 0:
         raise ValueError(f"input_ids is empty: its shape is {tuple(input_ids.shape)}.")
-    if input_ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"input_ids must hold int64 or int32 token ids, not {input_ids.dtype}.")
+    limits.require_indices("input_ids", input_ids)
     return input_ids
 
 

@@ -1,7 +1,10 @@
-"""Bounds far above any real model, so that a damaged config fails at once instead of exhausting memory."""
+"""What a size or an argument must be."""
 
 from typing import Any
 
+import torch
+
+# Far above any real model, so that a damaged config fails at once instead of exhausting memory.
 MAX_LAYERS = 2**10
 MAX_HEAD_DIM = 2**12
 MAX_PARAMETERS = 2**42
@@ -21,3 +24,20 @@ def require_int(name: str, value: Any, least: int = 1) -> None:
 def require_positive(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
         raise ValueError(f"{name} must be a positive number, not {value!r}.")
+
+
+def require_instance(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        package = kind.__module__.partition(".")[0]
+        raise TypeError(f"{name} must be a {kind.__name__} from {package}, not a {kind_of(value)}.")
+
+
+def require_indices(name: str, value: Any) -> None:
+    require_instance(name, value, torch.Tensor)
+    if value.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} must hold int64 or int32, not {value.dtype}.")
+
+
+def kind_of(value: Any) -> str:
+    """With its module, since transformers' classes have the same names as ours."""
+    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")

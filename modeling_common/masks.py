@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import limits
 from .cache import Past
 from .graphs import Checks
 
@@ -13,8 +14,7 @@ def real_tokens(
     mask: Tensor, shape: tuple[int, int], past: Past | None, windows: list[int | None], checks: Checks
 ) -> Tensor:
     """(batch, tokens) booleans."""
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"attention_mask must be a tensor, not a {type(mask).__name__}.")
+    limits.require_instance("attention_mask", mask, Tensor)
     if mask.dim() == 2 and mask.shape[0] == shape[0] and mask.shape[1] >= shape[1]:
         return _from_2d(mask, shape, past, checks)
     if mask.dim() == 4 and mask.shape[0] in (1, shape[0]) and mask.shape[2] == shape[1] <= mask.shape[3]:

@@ -1,7 +1,7 @@
 """Rotary position embeddings: the frequencies of each rope type, and the rotation itself."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ REQUIRED_KEYS = {
     "yarn": (),
     "longrope": ("short_factor", "long_factor"),
 }
+OPTIONAL_NUMBERS = ("factor", "attention_factor", "beta_fast", "beta_slow")
 TABLES = ("short", "long")
 
 
@@ -81,7 +82,8 @@ def original_length(config: "ModelConfig") -> int:
 def frequencies_of(config: "ModelConfig") -> tuple[Tensor, float]:
     """(tables, rotary_dim / 2) angles per position, and the factor on cos and sin. Only LongRoPE has two tables."""
     rope, width, original = config.rope_parameters, config.rotary_dim, original_length(config)
-    base = 1.0 / config.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu")[None] / width)
+    periods = config.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu")[None] / width)
+    base = 1.0 / periods
     factor = rope.get("factor") or config.max_position_embeddings / original
     match rope["rope_type"]:
         case "linear":
@@ -96,11 +98,12 @@ def frequencies_of(config: "ModelConfig") -> tuple[Tensor, float]:
         case "longrope":
             magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
             factors = base.new_tensor([rope["short_factor"], rope["long_factor"]])
-            return base / factors, rope.get("attention_factor") or magnitude
+            # Rounded in the order of training: thousands of positions magnify a frequency's last bit.
+            return 1.0 / (factors * periods), rope.get("attention_factor") or magnitude
     return base, 1.0
 
 
-def _yarn_ramp(rope: dict[str, Any], width: int, original: int) -> Tensor:
+def _yarn_ramp(rope: Mapping[str, Any], width: int, original: int) -> Tensor:
     def dimension_with(turns: float) -> float:
         return width * math.log(original / (2 * math.pi * turns)) / (2 * math.log(rope["rope_theta"]))
 
@@ -111,7 +114,7 @@ def _yarn_ramp(rope: dict[str, Any], width: int, original: int) -> Tensor:
     return ((torch.arange(width // 2, dtype=torch.float32, device="cpu") - low) / (high - low or 0.001)).clamp(0, 1)
 
 
-def _yarn_magnitude(rope: dict[str, Any], factor: float) -> float:
+def _yarn_magnitude(rope: Mapping[str, Any], factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
@@ -129,7 +132,7 @@ def validate(config: "ModelConfig") -> None:
         raise ValueError(f"Rope type {kind!r} is not supported. These are: {', '.join(REQUIRED_KEYS)}.")
     if width % 2 or not 0 < width <= config.head_dim:
         raise ValueError(f"Rope needs an even number of a head's {config.head_dim} dimensions, not {width}.")
-    for key in {*REQUIRED_KEYS[kind], *(["factor"] if rope.get("factor") is not None else [])}:
+    for key in (*REQUIRED_KEYS[kind], *(key for key in OPTIONAL_NUMBERS if rope.get(key) is not None)):
         numbers = rope.get(key)
         if key not in REQUIRED_KEYS["longrope"]:
             numbers = [numbers]
@@ -139,6 +142,8 @@ def validate(config: "ModelConfig") -> None:
             )
         for number in numbers:
             limits.require_positive(f"The {kind} rope's {key}", number)
+    if kind == "llama3" and rope["high_freq_factor"] < rope["low_freq_factor"]:
+        raise ValueError("The llama3 rope's high_freq_factor must not be below its low_freq_factor.")
     limits.require_int("original_max_position_embeddings", original_length(config), least=2)
     validate_table(config.rope_table)
 

@@ -1,7 +1,7 @@
 """transformers' 4.x and 5.x spellings of arguments and config keys, reduced to one of each."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -91,7 +91,7 @@ def config_fields(values: dict[str, Any]) -> dict[str, Any]:
     if "rope_scaling" in values or "rope_parameters" in values:
         parameters = values.pop("rope_parameters", None)
         rope = values.get("rope_scaling") or parameters or {}
-        if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        if not isinstance(rope, Mapping) or any(isinstance(value, dict) for value in rope.values()):
             raise ValueError(f"rope_scaling or rope_parameters must be one flat dictionary, not {rope!r}.")
         rope = dict(rope)
         for name in ("rope_theta", "partial_rotary_factor"):

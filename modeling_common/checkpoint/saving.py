@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ def save_pretrained(model: "CausalLM", folder: str | os.PathLike[str], max_shard
     if is_tied:
         del tensors[HEAD]
     config = model.config.from_dict(model.config.to_dict(), dtype=model.dtype, tie_word_embeddings=is_tied).to_dict()
+    config.pop("auto_map", None)  # it names code files that are not saved
     split = split_torch_state_dict_into_shards(tensors, max_shard_size=max_shard_size)
     documents = {
         "generation_config.json": model.generation_config.to_dict(),
@@ -60,8 +62,8 @@ def _swap_in(staging: Path, folder: Path) -> None:
     """Replaces the old checkpoint with the staged one, or puts the old one back."""
     new = [path.name for path in staging.iterdir()]
     stale = [SINGLE_FILE, INDEX_FILE, *(path.name for path in folder.glob("model-*-of-*.safetensors"))]
-    (staging / "old").mkdir()
-    moves = [(folder / name, staging / "old" / name) for name in {*new, *stale} if (folder / name).exists()]
+    old = Path(tempfile.mkdtemp(dir=folder, prefix="replaced-"))  # outside `staging`, which is always deleted
+    moves = [(folder / name, old / name) for name in {*new, *stale} if (folder / name).exists()]
     moves += [(staging / name, folder / name) for name in new]
     done = []
     try:
@@ -72,4 +74,6 @@ def _swap_in(staging: Path, folder: Path) -> None:
         for source, target in reversed(done):
             if target.exists():
                 os.replace(target, source)
+        old.rmdir()
         raise
+    shutil.rmtree(old)

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import huggingface_hub
 from huggingface_hub import errors
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+CONNECTION = "the connection, HF_HUB_OFFLINE and local_files_only"
+ADAPTER_FILE = "adapter_config.json"
 OTHER_FORMATS = {
-    "adapter_config.json": "It holds only a peft adapter: load its base model, then peft.PeftModel.from_pretrained.",
+    ADAPTER_FILE: "It holds only a peft adapter: load its base model, then peft.PeftModel.from_pretrained.",
     "model-*-of-*.safetensors": "It has shards, so download the whole checkpoint again, its JSON files included.",
     "pytorch_model*.bin": (
         "It has pickled .bin weights, which can run code and are never read. "
@@ -50,16 +53,16 @@ class Source:
         if self.folder is not None:
             return self.folder / filename if (self.folder / filename).is_file() else None
         try:
-            return Path(
-                huggingface_hub.hf_hub_download(self.name, filename, subfolder=self.subfolder, **self.hub_options)
-            )
+            return None if self._is_known_absent(filename) else self._download(filename)
         except errors.LocalEntryNotFoundError as error:
-            if self._cached_folder() is not None:
-                return None  # offline, the cached files are the checkpoint
-            raise OSError(
-                f"{self.name} is not a folder or a cached model, and it could not be fetched from the hub. "
-                "Check the name, the connection, HF_HUB_OFFLINE and local_files_only."
-            ) from error
+            if self._cached_file() is None:
+                raise OSError(
+                    f"{self.name} is not a folder or a cached model, and it could not be fetched from the hub. "
+                    f"Check the name, {CONNECTION}."
+                ) from error
+            if not _is_http_404(error.__cause__):  # a mirror's way to say that there is no such file
+                self._go_offline(filename)
+            return None
         except errors.EntryNotFoundError:
             return None
         except errors.GatedRepoError as error:
@@ -87,8 +90,11 @@ class Source:
                 return [p.relative_to(self.subfolder).as_posix() for p in paths if p.is_relative_to(self.subfolder)]
             except Exception:  # the transport's error types differ between releases of huggingface_hub
                 pass
-        folder = self.folder or self._cached_folder()
-        if folder is None:
+        if self.folder is not None:
+            folder = self.folder
+        elif cached := self._cached_file():
+            folder = cached.parent
+        else:
             return []
         return sorted(p.relative_to(folder).as_posix() for glob in ("*", "*/*") for p in folder.glob(glob))
 
@@ -98,17 +104,43 @@ class Source:
         for pattern, advice in OTHER_FORMATS.items():
             if fnmatch.filter(names, pattern):
                 return f"{self.name} has no {wanted}. {advice}"
+        if self.folder is None and self.hub_options.get("local_files_only"):
+            return f"The cached copy of {self.name} has no {wanted}. To fetch the rest, check {CONNECTION}."
         return f"{self.name} has no {wanted}. It holds: {', '.join(names[:12]) or 'nothing'}."
 
-    def _cached_folder(self) -> Path | None:
+    def _download(self, filename: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(self.name, filename, subfolder=self.subfolder, **self.hub_options))
+
+    def _go_offline(self, filename: str) -> None:
+        """From here on the cached files are the checkpoint."""
+        if not (self.hub_options.get("local_files_only") or huggingface_hub.constants.HF_HUB_OFFLINE):
+            warnings.warn(f"The hub failed to send {filename}. Using the cached files of {self.name}.", stacklevel=3)
+        self.hub_options["local_files_only"] = True
+
+    def _is_known_absent(self, filename: str) -> bool:
+        """Asking an unreachable hub for a file that isn't cached takes many retries; for a cached one, none."""
+
+        def is_noted_absent() -> bool:
+            return not isinstance(self._look_in_cache(filename), str | None)
+
+        if not is_noted_absent() or (cached := self._cached_file()) is None:
+            return False
+        self._download(cached.name)  # moves the cache on to the newest commit, which may have the file
+        return is_noted_absent()
+
+    def _cached_file(self) -> Path | None:
+        """One that shows that the checkpoint has been fetched before."""
+        paths = (self._look_in_cache(filename) for filename in ("config.json", "tokenizer.json"))
+        return next((Path(path) for path in paths if isinstance(path, str)), None)
+
+    def _look_in_cache(self, filename: str) -> object:
+        """A path, a note that the hub has no such file, or None."""
         options = {key: self.hub_options.get(key) for key in ("revision", "cache_dir")}
-        for filename in ("config.json", "tokenizer.json"):
-            path = huggingface_hub.try_to_load_from_cache(
-                self.name, Path(self.subfolder, filename).as_posix(), **options
-            )
-            if isinstance(path, str):
-                return Path(path).parent
-        return None
+        return huggingface_hub.try_to_load_from_cache(self.name, Path(self.subfolder, filename).as_posix(), **options)
+
+
+def _is_http_404(error: BaseException | None) -> bool:
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
 
 
 def read_json(path: Path) -> dict[str, Any]:

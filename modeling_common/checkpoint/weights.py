@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from .. import spellings
-from .source import Source
+from .source import ADAPTER_FILE, Source
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM
@@ -80,6 +80,11 @@ def list_tensors(source: Source) -> dict[str, Stored]:
                 if not STRAY.search(key):
                     view = file.get_slice(key)
                     stored[name] = Stored(path, key, tuple(view.get_shape()), view.get_dtype())
+    if source.find(ADAPTER_FILE):
+        warnings.warn(
+            f"{source.name} also holds a peft adapter, which is not applied. Use peft.PeftModel.from_pretrained.",
+            stacklevel=4,
+        )
     return stored
 
 
