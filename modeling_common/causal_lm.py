@@ -74,7 +74,8 @@ class CausalLM(nn.Module):
         **unsupported: Any,
     ) -> Any:
         """Logits for (batch, tokens) inputs. A padding position carries those of the last real token before it."""
-        cache = spellings.either(past_key_values=past_key_values, cache=cache)
+        if past_key_values is not None:  # `either` compares identities, which would tie a graph to one cache
+            cache = past_key_values if cache is None else spellings.either(past_key_values=past_key_values, cache=cache)
         if cache is None and use_cache:
             cache = DynamicCache(self.config)
         shape = check_inputs(self, input_ids, inputs_embeds, labels, logits_to_keep, output_attentions, unsupported)
@@ -146,7 +147,7 @@ class CausalLM(nn.Module):
     generate = generate
 
     def release_graph(self) -> None:
-        """Frees the CUDA graph and the cache that the last `generate` kept for the next."""
+        """Frees what the last `generate` kept for the next: its CUDA graph, and its cache."""
         replay.release(self)
 
     # ---- Attention ----

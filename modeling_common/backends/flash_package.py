@@ -7,6 +7,7 @@ from . import cuda
 from .interface import AttentionSpec, Backend, Needs, Span
 
 OLDEST_VERSION = (2, 7)
+REINSTALL = f"{cuda.INSTALL_FLASH_ATTN} --force-reinstall --no-deps --no-cache-dir"
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
@@ -60,10 +61,12 @@ def import_problem() -> str | None:
     try:
         import flash_attn
     except Exception as error:  # a build for another torch fails in many ways
-        return f"flash-attn can't be imported ({error}); install it for this torch with `{cuda.INSTALL_FLASH_ATTN}`"
-    version = getattr(flash_attn, "__version__", "0")  # FlashAttention-4 alone leaves a bare namespace
-    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_VERSION:
-        return f"it needs flash-attn 2.7 or later, not {version}; run `{cuda.INSTALL_FLASH_ATTN} --upgrade`"
+        if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
+            return f"flash-attn is not installed; run `{cuda.INSTALL_FLASH_ATTN}`"
+        return f"flash-attn can't be imported ({error}); get a build for torch {torch.__version__} with `{REINSTALL}`"
+    version = getattr(flash_attn, "__version__", None)  # FlashAttention-4 alone leaves a bare namespace
+    if version is None or tuple(int(part) for part in version.split(".")[:2]) < OLDEST_VERSION:
+        return f"it needs flash-attn 2.7 or later, not {version or 'one without FlashAttention-2'}; run `{REINSTALL}`"
     return None
 
 

@@ -18,8 +18,12 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: Attent
     # A window argument would cost a one-token step its grouped reads and split keys, so it starts later instead.
     last_keys = window if tokens == 1 else None
     offsets = span.once(("offsets", last_keys), lambda: _offsets(span, tokens, kv_heads, slots, last_keys))
+    query = query.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(0, 2)  # (sequences * tokens, group, head_dim)
+    group = query.shape[1]
+    if tokens == 1 and group == 1:  # only a group of queries gets its keys split over the GPU's cores
+        query = query.repeat(1, 2, 1)
     out = (_operator if torch.compiler.is_compiling() else _variable_length)(
-        query.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(0, 2),  # (sequences * tokens, group, head_dim)
+        query,
         keys.reshape(-1, 1, head_dim),
         values.reshape(-1, 1, head_dim),
         *offsets,
@@ -28,7 +32,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: Attent
         spec.scale,
         None if window is None or tokens == 1 else window - 1,
     )
-    return out.unflatten(0, (batch, kv_heads, tokens)).transpose(1, 2).flatten(2, 3)
+    return out[:, :group].unflatten(0, (batch, kv_heads, tokens)).transpose(1, 2).flatten(2, 3)
 
 
 def _offsets(

@@ -38,6 +38,8 @@ def _probe(
             expected = eager.attend(query.float(), keys.float(), values.float(), Span(ends, in_graph=False), spec)
             try:
                 actual = backend.attend(query, keys, values, Span(ends, in_graph=False), spec)
+            except torch.OutOfMemoryError:  # says nothing about the kernel, and must not be remembered
+                raise
             except (RuntimeError, TypeError) as error:
                 return f"its probe failed ({error})"
         error_size = float((actual - expected).abs().max())

@@ -27,9 +27,8 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: Attent
     window = min(spec.window or slots, slots)
     if shortest == longest == tokens <= window and spec.softcap is None and query.is_cpu:
         inputs = query.transpose(1, 2), keys[:, :, :tokens], values[:, :, :tokens]
-        return F.scaled_dot_product_attention(*inputs, is_causal=True, scale=spec.scale, enable_gqa=True).transpose(
-            1, 2
-        )
+        out = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=spec.scale, enable_gqa=True)
+        return out.transpose(1, 2)
 
     per_query = batch * (heads if spec.softcap else heads // kv_heads) * min(longest + 1, window + tokens)
     step = max(16, (CPU_BLOCK_ELEMENTS if query.is_cpu else ACCELERATOR_BLOCK_ELEMENTS) // per_query)

@@ -57,5 +57,5 @@ def choose_backend(implementation: str | None, needs: Needs) -> Backend:
             'attn_implementation="sdpa" gives the same results.'
         )
     if verdicts and verdicts[-1].is_wrong:
-        warnings.warn(f"Using sdpa. {problems}", stacklevel=2)
+        warnings.warn(f"Using sdpa. {problems}", stacklevel=1)  # from one line, so that Python shows it once
     return sdpa.BACKEND

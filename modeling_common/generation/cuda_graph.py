@@ -1,12 +1,14 @@
 """The only part of decoding that needs a GPU."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 
-_capturing = threading.Lock()  # torch allows one capture at a time in a process
+_one_capture = threading.Lock()  # torch allows one at a time in a process
 
 
 class CudaGraph:
@@ -15,8 +17,9 @@ class CudaGraph:
     def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
         self.graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
         with (
-            _capturing,
+            _one_capture,
             torch.cuda.device(device),
+            _isolated(stream.device.index),
             torch.cuda.stream(stream),  # restores the caller's stream, which a failed capture would not
             torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"),  # other threads go on
         ):
@@ -25,3 +28,21 @@ class CudaGraph:
 
     def replay(self) -> None:
         self.graph.replay()
+
+
+@contextmanager
+def _isolated(gpu: int) -> Iterator[None]:
+    """Keeps a capture and the rest of the process from spoiling each other."""
+    with ExitStack() as afterwards:
+        if gc.isenabled():  # destroying another graph would invalidate the capture
+            gc.disable()
+            afterwards.callback(gc.enable)
+        # cuBLAS keeps a workspace for each stream. This graph must get one in its own memory, and share it with none.
+        torch._C._cuda_clearCublasWorkspaces()
+        afterwards.callback(torch._C._cuda_clearCublasWorkspaces)
+        try:
+            yield
+        except RuntimeError:  # torch 2.11 leaves the generator marked as capturing, and sampling would then raise
+            generator = torch.cuda.default_generators[gpu]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise

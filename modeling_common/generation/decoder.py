@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..cache import PADDING, DynamicCache, StaticCache, require_cache
-from ..plain import has_own_forward
 from .config import Settings
 from .prefix import keep_common_prefix
 from .prompt import Prompt
@@ -45,16 +44,15 @@ class Decoder:
                 f"pad_token_id {settings.fill_token} is out of range for a vocab_size of {model.config.vocab_size}."
             )
         self.stepper = Stepper(model, settings.compile)
-        self.is_compiled = settings.compile or not has_own_forward(model)
         self.owns_cache = cache is None
         self.cache = self._make_cache() if cache is None else require_cache(cache)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         model, cache = self.model, self.cache
-        with cache.claimed():
+        with cache.claimed(), self.stepper.compiling():
             cache.admit(model.config, self.rows, model.device, model.dtype, in_graph=False)
-            may_grow = isinstance(cache, DynamicCache) and not self.is_compiled  # growing would compile again
+            may_grow = isinstance(cache, DynamicCache) and not self.stepper.is_compiled  # growing would compile again
             cache.reserve(
                 _round_up(min(self.last_column, self.columns + FIRST_GROWTH)) if may_grow else self.last_column
             )
@@ -72,14 +70,19 @@ class Decoder:
     def _make_cache(self) -> StaticCache:
         model, kept = self.model, self.stepper.kept.cache
         self.stepper.kept.cache = None
-        is_static = self.is_compiled or self.settings.cache_implementation not in (None, "dynamic")
+        is_static = self.stepper.is_compiled or self.settings.cache_implementation not in (None, "dynamic")
         if kept is not None and (kept.last_hidden.device, kept.last_hidden.dtype) == (model.device, model.dtype):
             may_grow = isinstance(kept, DynamicCache) and not is_static
             if len(kept.lengths) >= self.rows and (may_grow or kept.max_cache_len >= self.last_column):
                 kept.reset()  # the weights may have been edited since
                 return kept
         del kept  # before its replacement is allocated
-        return StaticCache(model.config, max_cache_len=_round_up(self.last_column)) if is_static else DynamicCache()
+        if not is_static:
+            return DynamicCache()
+        size = self.last_column
+        if self.stepper.is_compiled:  # each size is compiled anew, so sizes double
+            size = max(size, min(1 << (size - 1).bit_length(), model.config.max_position_embeddings))
+        return StaticCache(model.config, max_cache_len=_round_up(size))
 
     def prefill(self) -> Tensor:
         """(batch, vocab) logits after the prompt."""
@@ -97,9 +100,8 @@ class Decoder:
             self.cache.reserve(self.columns)
             self.stepper.bind(self.cache, self.rows)
         if crosses_threshold:
-            return self._compute(torch.cat((self.cache.tokens[: len(tokens), : self.columns - 1], tokens), dim=1))[
-                :, None
-            ]
+            earlier = self.cache.tokens[: len(tokens), : self.columns - 1]
+            return self._compute(torch.cat((earlier, tokens), dim=1))[:, None]
         return self.stepper.step(tokens)
 
     def room(self) -> int:

@@ -1,19 +1,22 @@
 """Runs decode steps, by recording one and replaying it where that is safe: a CUDA graph, or a tape on a CPU."""
 
 import functools
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
+from ..backends.interface import AttentionSpec
 from ..cache import StaticCache
 from ..graphs import prechecked
 from ..kernels.tape import Tape
-from ..plain import has_own_forward, is_plain
+from ..plain import has_own_forward, is_intercepted, is_plain
 from .cuda_graph import CudaGraph
 
 if TYPE_CHECKING:
@@ -67,6 +70,16 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(forward, fullgraph=True)
 
 
+def _constants(model: "CausalLM") -> Any:
+    """What a graph takes for fixed in a model. Weights' values are not: they are read at each replay."""
+    tensors = [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (*model.parameters(), *model.buffers())]
+    modules = [
+        (type(module), [value for value in vars(module).values() if isinstance(value, float | str | AttentionSpec)])
+        for module in model.modules()
+    ]
+    return tensors, modules, model.attention_kernel, model.config.to_dict()
+
+
 class Stepper:
     """The decode steps of one `generate`."""
 
@@ -74,21 +87,25 @@ class Stepper:
         self.model = model
         self.kept = _kept.pop(model, Kept())  # taken, so that another thread's call makes its own
         self.call: Callable[..., Any] = model
-        if compiles and has_own_forward(model):
+        if compiles and not is_intercepted(model):  # compiled code would miss a hook that was added after it
             self.call = functools.partial(_compiled(type(model).__call__), model)
+        self.is_compiled = compiles or not has_own_forward(model)  # a replaced forward is usually a compiled one
         is_watched = torch._C._len_torch_dispatch_stack() > 0
         self.recorder = recorder_for(model, compiles) if is_plain(model) and not is_watched else None
-        self._model_signature = (
-            [parameter.data_ptr() for parameter in model.parameters()] if self.recorder else None,
-            model.rope.frequencies.data_ptr(),
-            model.attention_kernel,
-            model.config.to_dict(),
-            compiles,
-        )
+        self._model_signature = (_constants(model), compiles) if self.uses_graph else None
+        # A recording holds addresses. They must stay valid even if a callback or a thread re-points a weight.
+        self._weights = [weight.untyped_storage() for weight in model.parameters()] if self.recorder else []
 
     @property
     def uses_graph(self) -> bool:
         return self.recorder is not None and self.recorder.is_graph
+
+    def compiling(self) -> AbstractContextManager[Any]:
+        """Each batch and cache size has graphs of its own, and at torch's limit of 8 a full graph would raise."""
+        if not self.is_compiled or "torch._dynamo" not in sys.modules:
+            return nullcontext()
+        config = torch._dynamo.config
+        return config.patch(recompile_limit=max(config.recompile_limit, config.accumulated_recompile_limit))
 
     def bind(self, cache: StaticCache, batch: int) -> None:
         """Call it before stepping, and again if the batch or the cache's buffers change."""
@@ -99,14 +116,14 @@ class Stepper:
 
     def keep(self, cache: StaticCache | None) -> None:
         """Leaves the graph, and `cache` if no one else has it, for the next call."""
-        if self.uses_graph:
+        if self.uses_graph or self.is_compiled:
             self.kept.cache = cache
             _kept[self.model] = self.kept
 
     def step(self, tokens: Tensor) -> Tensor:
         """Logits for (batch, width) tokens. They may be overwritten by the next step."""
         if self.recorder is None or self.kept.has_failed:
-            return self._forward(tokens)
+            return self._forward(_copy(tokens))
         width, recordings = tokens.shape[1], self.kept.recordings
         with self.cache.changing():
             if (recorded := recordings.get(width)) is not None:
@@ -117,11 +134,11 @@ class Stepper:
             with prechecked():
                 if self.recorder.is_graph and width not in recordings:
                     recordings[width] = None
-                    return self._forward(tokens.clone(memory_format=torch.contiguous_format))
+                    return self._forward(_copy(tokens))
                 return self._record(self.recorder, tokens)
 
     def _record(self, recorder: Recorder, tokens: Tensor) -> Tensor:
-        inputs = tokens.clone(memory_format=torch.contiguous_format)
+        inputs = _copy(tokens)
         try:
             recording = recorder.record(lambda: self._forward(inputs), inputs.device)
         except RuntimeError as error:  # a step commits to the cache last, so it can simply be run again
@@ -135,3 +152,8 @@ class Stepper:
 
     def _forward(self, tokens: Tensor) -> Tensor:
         return self.call(input_ids=tokens, past_key_values=self.cache).logits
+
+
+def _copy(tokens: Tensor) -> Tensor:
+    """With the same strides at every step, which compiled code checks."""
+    return tokens.clone(memory_format=torch.contiguous_format)
