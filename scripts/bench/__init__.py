@@ -4,7 +4,7 @@
   fa-models bench path/to/config.json --workloads 1x512 --engines fa_models:sdpa llama.cpp
 
 Each engine decodes greedily from the same random prompts, on the same weights, precision and threads, in a process of
-its own. Every setting runs once; ours and each peer's fastest then take turns. Keep the machine otherwise idle.
+its own. They take turns, and a peer's slower settings drop out after two runs. Keep the machine otherwise idle.
 
 An engine's name stands for its usual settings. ENGINE:SETTING picks one:
   fa_models      flash_attention_2, sdpa or eager, each also with +compile

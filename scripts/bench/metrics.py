@@ -24,12 +24,12 @@ METRICS = {
 }
 
 
-def speeds(seconds: list[float], batch: int, prompt_length: int) -> dict[str, float]:
-    """From the time of each step. The first token belongs to the prefill, and all rows' tokens count."""
+def speeds(first: float, last: float, batch: int, prompt_length: int, new_tokens: int) -> dict[str, float]:
+    """From the seconds until the first and the last token. The first belongs to the prefill; all rows count."""
     return {
-        "prefill": batch * prompt_length / seconds[0],
-        "decode": batch * (len(seconds) - 1) / (seconds[-1] - seconds[0]),
-        "first_token": seconds[0],
+        "prefill": batch * prompt_length / first,
+        "decode": batch * (new_tokens - 1) / (last - first),
+        "first_token": first,
     }
 
 

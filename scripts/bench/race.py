@@ -15,7 +15,8 @@ from typing import Any
 from .engines import Job
 from .metrics import OURS, best, speeds, summarise
 
-CLOSE_ENOUGH = 0.95  # a peer's setting stays in the race at this share of its best speed, since one trial is noisy
+TRIALS = 2  # before a peer's setting is dropped, so that one disturbed run can't cost the peer its best
+CLOSE_ENOUGH = 0.95  # of the peer's best speed keeps a setting in the race
 
 
 class Runner:
@@ -54,9 +55,9 @@ class Runner:
 
     def measure(self) -> None:
         if self.running and (reply := self.ask("run")):
-            seconds = reply["seconds"]
-            self.seconds_used += seconds[-1]
-            sample = speeds(seconds, len(self.job.prompts), len(self.job.prompts[0]))
+            first, last = reply["seconds"]
+            self.seconds_used += last
+            sample = speeds(first, last, len(self.job.prompts), len(self.job.prompts[0]), self.job.new_tokens)
             for metric, value in sample.items():
                 self.samples[metric].append(value)
             self.samples.update({metric: [peak] for metric, peak in reply["peaks"].items() if peak is not None})
@@ -83,7 +84,7 @@ class Runner:
 
 
 def race(jobs: list[Job], repeats: int, budget: float, between_rounds: Callable[[], None]) -> list[dict[str, Any]]:
-    """Every job runs once. Ours, and the peers' best settings, then take turns until `repeats` or `budget` is used."""
+    """The jobs take turns until `repeats` or `budget` is used up. A peer's slower settings drop out early."""
     runners: list[Runner] = []
     with ExitStack() as stack:
         for job in jobs:
@@ -104,13 +105,13 @@ def stop_finished(runners: list[Runner], repeats: int, budget: float) -> None:
     results = [runner.result() for runner in runners]
     for runner, result in zip(runners, results, strict=True):
         runs = len(runner.samples.get("decode", ()))
-        if runs >= repeats or runner.seconds_used >= budget or not is_contender(result, results):
+        if runs >= repeats or runner.seconds_used >= budget or (runs >= TRIALS and not is_contender(result, results)):
             runner.stop()
 
 
 def is_contender(result: dict[str, Any], results: list[dict[str, Any]]) -> bool:
     return result["engine"] == OURS or any(
-        result["metrics"][metric]["median"] >= CLOSE_ENOUGH * leader["metrics"][metric]["median"]
+        max(result["metrics"][metric]["samples"]) >= CLOSE_ENOUGH * leader["metrics"][metric]["median"]
         for metric in ("prefill", "decode")
         if metric in result["metrics"] and (leader := best(results, result["engine"], metric))
     )

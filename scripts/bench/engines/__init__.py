@@ -29,8 +29,8 @@ class Job:
 class Engine(Protocol):
     description: str  # what really runs: version, kernel, build
 
-    def generate(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
-        """Decodes greedily from an empty cache. Returns, for each step, the seconds from the call to its tokens."""
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+        """Decodes greedily from an empty cache. Returns the seconds until the first token and until the last."""
 
     def peak_device_bytes(self) -> int | None:
         """The most memory held on an accelerator, if there is one and the engine can tell."""

@@ -60,7 +60,7 @@ class LlamaCppEngine:
             raise RuntimeError(f"llama_decode returned {status}.")
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), (len(rows), self.vocab_size))
 
-    def generate(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
         rows, position, seconds = prompts, 0, []
         start = time.perf_counter()
@@ -69,7 +69,7 @@ class LlamaCppEngine:
             position += len(rows[0])
             rows = logits.argmax(-1, keepdims=True).tolist()
             seconds.append(time.perf_counter() - start)
-        return seconds
+        return seconds[0], seconds[-1]
 
     def peak_device_bytes(self) -> None:
         return None

@@ -7,34 +7,15 @@ import torch
 
 
 class StepClock:
-    """A stopping criterion that stops nothing and notes when each step ends.
+    """A stopping criterion that stops nothing and notes when each step ends."""
 
-    On an accelerator the notes are events in its queue, so the host never waits for one.
-    """
-
-    def __init__(self, batch: int, device: torch.device) -> None:
-        self.device = device
-        self.finished = torch.zeros(batch, dtype=torch.bool, device=device)
-        self.marks: list[Any] = []
-
-    def mark(self) -> None:
-        if self.device.type == "cpu":
-            self.marks.append(time.perf_counter())
-        else:
-            self.marks.append(torch.Event(self.device, enable_timing=True))
-            self.marks[-1].record(torch.accelerator.current_stream(self.device))
+    def __init__(self, batch: int) -> None:
+        self.finished = torch.zeros(batch, dtype=torch.bool)
+        self.times: list[float] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.mark()
+        self.times.append(time.perf_counter())
         return self.finished
-
-    def seconds(self) -> list[float]:
-        """From the first mark to each later one."""
-        start, *steps = self.marks
-        if self.device.type == "cpu":
-            return [step - start for step in steps]
-        torch.accelerator.synchronize(self.device)
-        return [start.elapsed_time(step) / 1000 for step in steps]
 
 
 class TorchEngine:
@@ -43,21 +24,30 @@ class TorchEngine:
         self.description = description
         self.generate_options = generate_options
 
-    def generate(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
         input_ids = torch.tensor(prompts, device=self.model.device)
-        attention_mask = torch.ones_like(input_ids)
-        clock = StepClock(len(prompts), input_ids.device)
-        clock.mark()
-        self.model.generate(
+        if not input_ids.is_cpu:
+            # Watching the steps would make the host wait for each one, so the first token gets a call of its own.
+            return self.time_call(input_ids, 1), self.time_call(input_ids, new_tokens)
+        clock = StepClock(len(prompts))
+        start = time.perf_counter()
+        self.time_call(input_ids, new_tokens, stopping_criteria=[clock])
+        return clock.times[0] - start, clock.times[new_tokens - 1] - start
+
+    def time_call(self, input_ids: torch.Tensor, new_tokens: int, **options: Any) -> float:
+        start = time.perf_counter()
+        sequences = self.model.generate(
             input_ids,
-            attention_mask=attention_mask,
+            attention_mask=torch.ones_like(input_ids),
             do_sample=False,
             min_new_tokens=new_tokens,
             max_new_tokens=new_tokens,
-            stopping_criteria=[clock],
             **self.generate_options,
-        )
-        return clock.seconds()[:new_tokens]  # a loop that runs ahead of the device may take a step too many
+            **options,
+        ).cpu()  # waits for the device
+        if sequences.shape[1] != input_ids.shape[1] + new_tokens:
+            raise RuntimeError(f"generate gave {sequences.shape[1] - input_ids.shape[1]} of {new_tokens} tokens.")
+        return time.perf_counter() - start
 
     def peak_device_bytes(self) -> int | None:
         return None if self.model.device.type == "cpu" else torch.accelerator.max_memory_allocated(self.model.device)
