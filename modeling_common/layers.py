@@ -42,7 +42,7 @@ def _torch_multiplies_faster(x: Tensor) -> bool:
 class Embedding(nn.Embedding):
     def __init__(self, num_embeddings: int, embedding_dim: int, scale: float = 1.0) -> None:
         super().__init__(num_embeddings, embedding_dim)
-        self.scale = scale
+        self.embed_scale = scale  # peft reads this name
 
     def reset_parameters(self, std: float = 0.02) -> None:
         _draw(self.weight, std)
@@ -50,7 +50,7 @@ class Embedding(nn.Embedding):
     def forward(self, input_ids: Tensor) -> Tensor:
         embeddings = super().forward(input_ids)
         # The scale is rounded to the model's dtype first, as it was in training.
-        return embeddings if self.scale == 1 else embeddings * embeddings.new_full((), self.scale)
+        return embeddings if self.embed_scale == 1 else embeddings * embeddings.new_full((), self.embed_scale)
 
 
 def _draw(weight: Tensor, std: float) -> None:

@@ -194,7 +194,7 @@ class SplitEmbedding(Embedding):
     """A share of the vocabulary. Other tokens give zeros, so the sum over the ranks is the whole table's answer."""
 
     def __init__(self, whole: Embedding, tokens: slice) -> None:
-        super().__init__(_length(tokens), whole.embedding_dim, whole.scale)
+        super().__init__(_length(tokens), whole.embedding_dim, whole.embed_scale)
         self.first_token = tokens.start
 
     def forward(self, input_ids: Tensor) -> Tensor:
