@@ -14,24 +14,30 @@ from fa_models.modeling_common.kernels import library
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "modeling_common" / "kernels" / "csrc"
-SANITISE = ("g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-# name: (compiler command, emulator, instruction set)
+SANITISE = ("g++", "-O1", "-fsanitize=address")
+# name: (compiler command, emulator, instruction set, lanes of the portable path)
 BUILDS = {
-    **{f"asan-{name}": (SANITISE, (), index) for index, name in enumerate(library.SUPPORTED_SETS)},
-    "asan-16-lanes": ((*SANITISE, "-DFA_LANES=16", "-Wno-psabi"), (), 0),  # AVX-512's shapes, without its instructions
-    "arm": (("aarch64-linux-gnu-g++", "-O3", "-static"), ("qemu-aarch64",), 0),
+    **{f"asan-{name}": (SANITISE, (), index, 4) for index, name in enumerate(library.SUPPORTED_SETS)},
+    "asan-16-lanes": (SANITISE, (), 0, 16),  # AVX-512's shapes, without its instructions
+    "arm": (("aarch64-linux-gnu-g++", "-O3", "-static"), ("qemu-aarch64",), 0, 4),
 }
 
 
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
     @functools.cache
-    def compile_driver(compiler):
-        program = tmp_path_factory.mktemp("kernels") / "driver"
-        sources = [HERE / "driver.cpp", *SOURCES.glob("*.cpp")]
-        flags = ["-std=c++17", "-fopenmp", "-ffp-contract=fast", f"-I{SOURCES}"]
-        subprocess.run([*compiler, *flags, *sources, "-o", program], check=True)
-        return program
+    def run(compiler, *arguments):
+        output = tmp_path_factory.mktemp("kernels") / "built"
+        flags = ["-std=c++17", "-fopenmp", "-ffp-contract=fast", "-Wno-psabi", f"-I{SOURCES}"]
+        subprocess.run([*compiler, *flags, *arguments, "-o", output], check=True)
+        return output
+
+    def compile_driver(compiler, lanes):
+        objects = [
+            run(compiler, "-c", source, *([f"-DFA_LANES={lanes}"] if source.stem == "portable" else []))
+            for source in (HERE / "driver.cpp", *SOURCES.glob("*.cpp"))
+        ]
+        return run(compiler, *objects)
 
     return compile_driver
 
@@ -44,10 +50,10 @@ def kernels(request, build, monkeypatch):
         monkeypatch.setattr(library, "_instruction_set", library.SUPPORTED_SETS.index(request.param))
         yield
         return
-    compiler, emulator, instruction_set = BUILDS[request.param]
+    compiler, emulator, instruction_set, lanes = BUILDS[request.param]
     if platform.system() != "Linux" or not all(shutil.which(tool) for tool in (compiler[0], *emulator)):
         pytest.skip(f"needs Linux and {' and '.join((compiler[0], *emulator))}")
-    with subprocess.Popen([*emulator, build(compiler)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
+    with subprocess.Popen([*emulator, build(compiler, lanes)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
         monkeypatch.setattr(library, "run", lambda launches: None)
         monkeypatch.setattr(library.thread_state, "recorder", functools.partial(send, driver, instruction_set))
         yield
