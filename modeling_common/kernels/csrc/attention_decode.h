@@ -64,7 +64,7 @@ INLINE void add_values(const T* values, Index value_stride, Index available, con
         Vec factors[HEADS];
         UNROLL for (int h = 0; h < HEADS; h++) factors[h] = splat(weights[h * KEY_TILE + j]);
         UNROLL for (int v = 0; v < 2 * RUNS; v++) {
-            Vec value = load_half(values + v / 2 * RUN, v % 2, available);
+            Vec value = load_half<(HEADS > 2)>(values + v / 2 * RUN, v % 2, available);
             UNROLL for (int h = 0; h < HEADS; h++) tile[h][v] += factors[h] * value;
             if (HEADS > 2) asm volatile("" ::: "memory");  // as in dot_run
         }
@@ -87,14 +87,11 @@ void decode_split(const Attend& op, const Team& team, Index b, Index kv_head, Ra
     for (Index start = slots.begin; start < slots.end; start += KEY_TILE) {
         Index count = min(KEY_TILE, slots.end - start);
         const T *keys = head<T>(op.keys, b, start, kv_head), *values = head<T>(op.values, b, start, kv_head);
+        Lookahead ahead{(intptr_t)values - (intptr_t)keys, RUN * sizeof(T)};
         for (Index h = 0; h < group; h += DOT_TOKENS)
             for (Index j = 0; j < count; j += 4) {
                 const T* rows[4];
-                Lookahead ahead{{}, RUN * sizeof(T)};
-                UNROLL for (int r = 0; r < 4; r++) {
-                    rows[r] = keys + min(j + r, count - 1) * key_stride;
-                    ahead.at[r] = (const char*)(values + (j + r) * value_stride);
-                }
+                UNROLL for (int r = 0; r < 4; r++) rows[r] = keys + min(j + r, count - 1) * key_stride;
                 dot_tile(rows, queries + h * depth, group - h, op.head_dim, scores + h * KEY_TILE + j, KEY_TILE, ahead);
             }
         for (Index h = 0; h < group; h++) weigh_tile(op, scores + h * KEY_TILE, count, *partial_at(op, partials, h));

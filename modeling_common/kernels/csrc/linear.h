@@ -22,15 +22,14 @@ template <class T> void stream_weights(const Linear& op, const Team& team) {
     // A row takes several passes when there are more tokens than a tile holds. They share the next row's fetch.
     Index passes = ceil_div(op.tokens, DOT_TOKENS), row_bytes = op.inputs * sizeof(T);
     Index distance = passes == 1 ? 512 : row_bytes + 256, pass_bytes = row_bytes / passes;
-    Lookahead ahead{{}, ceil_div(RUN * sizeof(T), passes)};
+    Index step = ceil_div(RUN * sizeof(T), passes);
     for (Index n = 0; n < quarter; n++) {
         const T* rows[4];
         UNROLL for (int r = 0; r < 4; r++)
             rows[r] = (T*)op.weight + min(share.begin + r * quarter + n, share.end - 1) * op.inputs;
-        for (Index pass = 0, t = 0; pass < passes; pass++, t += DOT_TOKENS) {
-            UNROLL for (int r = 0; r < 4; r++) ahead.at[r] = (const char*)rows[r] + distance + pass * pass_bytes;
-            dot_tile(rows, x + t * depth, op.tokens - t, op.inputs, sums + t * sums_stride + 4 * n, sums_stride, ahead);
-        }
+        for (Index pass = 0, t = 0; pass < passes; pass++, t += DOT_TOKENS)
+            dot_tile(rows, x + t * depth, op.tokens - t, op.inputs, sums + t * sums_stride + 4 * n, sums_stride,
+                     {distance + pass * pass_bytes, step});
     }
     for (Index t = 0; t < op.tokens; t++)
         for (Index r = 0, first = share.begin; r < 4 && first < share.end; r++, first += quarter)

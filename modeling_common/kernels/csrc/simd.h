@@ -101,15 +101,21 @@ template <class T> INLINE void to_floats(const T* from, float* to, Index count) 
 // the even elements and then the odd ones, at one shift or one mask each.
 constexpr int RUN = 2 * LANES;
 
-template <class T> INLINE Vec load_half(const T* run, int half) { return load(run + half * LANES); }
-INLINE Vec load_half(const BFloat16* run, int half) {
-    return (Vec)(half ? read<Bits>(run) & 0xffff0000 : read<Bits>(run) << 16);
+// A tile that fills every register asks for the mask to be loaded at each use, rather than lose a sum to the stack.
+const Bits HIGH_HALVES = Bits{} + 0xffff0000;
+
+template <bool NO_SPARE_REGISTER, class T> INLINE Vec load_half(const T* run, int half) {
+    if constexpr (__is_same(T, BFloat16)) {
+        if (half == 0) return (Vec)(read<Bits>(run) << 16);
+        return (Vec)(read<Bits>(run) & (NO_SPARE_REGISTER && LANES < 16 ? *(volatile Bits*)&HIGH_HALVES : HIGH_HALVES));
+    }
+    return load(run + half * LANES);
 }
-template <class T> INLINE Vec load_half(const T* run, int half, Index available) {
-    if (__builtin_expect(available >= RUN, 1)) return load_half(run, half);
+template <bool NO_SPARE_REGISTER = false, class T> INLINE Vec load_half(const T* run, int half, Index available) {
+    if (__builtin_expect(available >= RUN, 1)) return load_half<NO_SPARE_REGISTER>(run, half);
     T padded[RUN] = {};
     memcpy(padded, run, available * sizeof(T));
-    return load_half(padded, half);
+    return load_half<false>(padded, half);
 }
 
 // Where element i of a row lies once the row is loaded run by run.

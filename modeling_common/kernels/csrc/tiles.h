@@ -5,11 +5,8 @@
 
 constexpr int DOT_TOKENS = LANES == 16 ? 6 : 3;
 
-// What a tile pulls into the cache for later: four addresses, each advancing `step` bytes a run.
-struct Lookahead {
-    const char* at[4];
-    Index step;
-};
+// What a tile pulls into the cache for later: from `distance` bytes past each row's start, `step` bytes a run.
+struct Lookahead { Index distance, step; };
 
 template <int TOKENS, class T>
 INLINE void dot_run(Vec (&sums)[TOKENS][4], const T* const (&rows)[4], const float* x, Index x_stride, Index i,
@@ -18,7 +15,7 @@ INLINE void dot_run(Vec (&sums)[TOKENS][4], const T* const (&rows)[4], const flo
         Vec inputs[TOKENS];
         UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = load(x + t * x_stride + i + half * LANES);
         UNROLL for (int r = 0; r < 4; r++) {
-            Vec weights = load_half(rows[r] + i, half, available);
+            Vec weights = load_half<(TOKENS > 2)>(rows[r] + i, half, available);
             UNROLL for (int t = 0; t < TOKENS; t++) sums[t][r] += weights * inputs[t];
         }
         if (TOKENS > 1) asm volatile("" ::: "memory");  // load the rows again: keeping them would spill the sums
@@ -28,15 +25,15 @@ INLINE void dot_run(Vec (&sums)[TOKENS][4], const T* const (&rows)[4], const flo
 // out[t * out_stride + r] = x[t] . rows[r], for `tokens` <= TOKENS rows of x in run order.
 template <class T, int TOKENS = DOT_TOKENS>
 INLINE void dot_tile(const T* const (&rows)[4], const float* x, Index tokens, Index depth, float* out,
-                     Index out_stride, const Lookahead& ahead) {
+                     Index out_stride, Lookahead ahead) {
     if constexpr (TOKENS > 1)
         if (tokens < TOKENS) return dot_tile<T, TOKENS - 1>(rows, x, tokens, depth, out, out_stride, ahead);
     Vec sums[TOKENS][4] = {};
     Index x_stride = round_up(depth, RUN), i = 0;
-    for (Index offset = 0; i + RUN <= depth; i += RUN, offset += ahead.step) {
+    for (Index offset = ahead.distance; i + RUN <= depth; i += RUN, offset += ahead.step) {
         UNROLL for (int r = 0; r < 4; r++)
             UNROLL for (unsigned line = 0; line < RUN * sizeof(T); line += 64)
-                __builtin_prefetch(ahead.at[r] + offset + line);
+                __builtin_prefetch((const char*)rows[r] + offset + line);
         dot_run(sums, rows, x, x_stride, i, RUN);
     }
     if (i < depth) dot_run(sums, rows, x, x_stride, i, depth - i);
