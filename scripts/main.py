@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, chat, generate
+from . import bench, chat, doctor, export, generate
 
 # Each has `add_arguments(parser)` and `run(args)`, which may return an exit status. Its docstring is its help.
-SUBCOMMANDS = (generate, chat, bench)
+SUBCOMMANDS = (generate, chat, export, bench, doctor)
 
 USER_ERRORS = (ValueError, TypeError, OSError, RuntimeError, FloatingPointError, MemoryError, ImportError)
 

@@ -213,6 +213,17 @@ def test_quantising_leaves_the_model_alone_and_needs_only_torch_to_run(tmp_path)
 
 
 @slow
+def test_a_model_that_torchao_has_quantised_needs_only_torch_to_run(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model, tokens = load("llama", **ONE_LAYER), tiny.tokens(9)
+    quantize_(model, Int8WeightOnlyConfig())
+    torch.export.save(fa_models.export(model, CAPACITY), tmp_path / "model.pt2")
+    expected = model(torch.tensor([tokens])).logits[0, -1]
+    torch.testing.assert_close(run_with_torch_alone(tmp_path / "model.pt2", tokens), expected, atol=1e-4, rtol=1e-4)
+
+
+@slow
 @pytest.mark.parametrize(("scheme", "bytes_a_weight", "tolerance"), [("int8", 1.3, 0.1), ("int4", 0.9, 0.5)])
 def test_a_quantised_executorch_file_is_small_and_close(scheme, bytes_a_weight, tolerance, tmp_path):
     sizes, tokens = {"hidden_size": 256, "intermediate_size": 512, **ONE_LAYER}, tiny.tokens(9)

@@ -13,6 +13,7 @@ from ..cache import StaticCache
 from ..causal_lm import CausalLM
 from ..config import ModelConfig
 from ..graphs import Checks
+from ..kernels.ops import PLAIN_TYPES
 from ..rope import validate_table
 from . import quantization
 from .cache import ExportedCache, Step
@@ -95,9 +96,9 @@ def check_lengths(config: ModelConfig, max_cache_len: int, max_chunk_len: int | 
 
 
 def with_standard_operators(program: "torch.export.ExportedProgram") -> "torch.export.ExportedProgram":
-    """Spells torchao's operators out in torch's own, so that a quantised program needs only torch too."""
+    """Spells torchao's operators and tensor types out in torch's own, so that a quantised program needs only torch."""
     operators = {node.target for node in program.graph.nodes if getattr(node.target, "namespace", None) == "torchao"}
-    if not operators:
+    if not operators and all(type(weight) in PLAIN_TYPES for weight in program.state_dict.values()):
         return program
     return program.run_decompositions(
         {op: how for op, how in torch.export.default_decompositions().items() if op in operators}

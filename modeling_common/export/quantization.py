@@ -23,7 +23,9 @@ def quantize(model: CausalLM, scheme: str) -> None:
 
     int8 = Config(weight_dtype=torch.int8, weight_granularity=PerAxis(0))
     int4 = Config(
-        weight_dtype=torch.int4, weight_granularity=PerGroup(GROUP), intx_choose_qparams_algorithm="hqq_scale_only"
+        weight_dtype=torch.int4,  # type: ignore[attr-defined]
+        weight_granularity=PerGroup(GROUP),
+        intx_choose_qparams_algorithm="hqq_scale_only",
     )
     for layer in list(model.modules()):
         if isinstance(layer, nn.Linear):
