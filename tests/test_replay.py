@@ -1,5 +1,6 @@
 """Recorded decode steps: everything around the CUDA graph, over a double, and the CPU's tape."""
 
+import contextlib
 import copy
 import gc
 import threading
@@ -214,6 +215,21 @@ def test_threads_generate_at_once_on_one_model(recorded):
     with ThreadPoolExecutor(3) as pool:
         actual = list(pool.map(lambda call: model.generate(**call, logits_processor=[in_step]), calls))
     assert all(map(torch.equal, actual, expected)) and replays() >= 4 * 6
+
+
+def test_recordings_never_overlap(monkeypatch):
+    """torch saves and restores process-wide flags around a dispatch mode, which goes wrong if two interleave."""
+    model, together, overlaps = FLASH.load("llama"), threading.Barrier(2, timeout=0.5), []
+
+    def record(step):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            overlaps.append(together.wait())
+        return Tape(step)
+
+    monkeypatch.setattr(replay, "Tape", record)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda length: model.generate(**prompt(length), max_new_tokens=3), (3, 4)))
+    assert together.broken and not overlaps
 
 
 def test_inference_mode_may_come_and_go(recorded):

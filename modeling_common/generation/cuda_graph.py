@@ -1,14 +1,11 @@
 """The only part of decoding that needs a GPU."""
 
 import gc
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
-
-_one_capture = threading.Lock()  # torch allows one at a time in a process
 
 
 class CudaGraph:
@@ -17,7 +14,6 @@ class CudaGraph:
     def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
         self.graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
         with (
-            _one_capture,
             torch.cuda.device(device),
             _isolated(stream.device.index),
             torch.cuda.stream(stream),  # restores the caller's stream, which a failed capture would not

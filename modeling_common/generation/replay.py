@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -38,6 +39,9 @@ class Recorder:
 
 CUDA_GRAPH = Recorder(CudaGraph, is_graph=True)
 CPU_TAPE = Recorder(lambda step, _: Tape(step), is_graph=False)
+
+# torch allows one capture at a time. Overlapping tapes would leave a global flag set, and torch.compile switched off.
+_one_recording = threading.Lock()
 
 
 def recorder_for(model: "CausalLM", compiles: bool) -> Recorder | None:
@@ -140,7 +144,8 @@ class Stepper:
     def _record(self, recorder: Recorder, tokens: Tensor) -> Tensor:
         inputs = _copy(tokens)
         try:
-            recording = recorder.record(lambda: self._forward(inputs), inputs.device)
+            with _one_recording:
+                recording = recorder.record(lambda: self._forward(inputs), inputs.device)
         except RuntimeError as error:  # a step commits to the cache last, so it can simply be run again
             self.kept.has_failed = True
             warnings.warn(
