@@ -8,10 +8,10 @@ import argparse
 import random
 import sys
 
-import psutil
 import torch
 
 from fa_models import AutoModelForCausalLM, LlamaConfig, StaticCache
+from fa_models.scripts.bench.worker import peak_resident_bytes
 
 SMALL = LlamaConfig(vocab_size=1024, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4)
 MOST_ROWS, LONGEST_PROMPT, LONGEST_REPLY = 4, 400, 32
@@ -20,7 +20,7 @@ ALLOWED_GROWTH = 0.02
 
 
 def used_mib(device: torch.device) -> float:
-    return (torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss) / 2**20
+    return (torch.cuda.memory_reserved(device) if device.type == "cuda" else peak_resident_bytes()) / 2**20
 
 
 def main() -> None:

@@ -7,14 +7,13 @@ torchrun --nproc-per-node 2 benchmarks/parallel.py measure FOLDER
 
 import argparse
 import os
-import resource
 import statistics
-import sys
-import time
 
 import torch
+from generation import step_ms
 
 from fa_models import LlamaConfig, LlamaForCausalLM
+from fa_models.scripts.bench.worker import peak_resident_bytes
 
 SHAPE = LlamaConfig(
     vocab_size=128256,
@@ -28,34 +27,17 @@ SHAPE = LlamaConfig(
 )
 
 
-class Clock:
-    """A streamer that notes when the prompt, and then each token, arrives."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak_resident_bytes()
 
 
 def measure(args: argparse.Namespace) -> None:
     rank = os.environ.get("RANK")
     model = LlamaForCausalLM.from_pretrained(args.folder, device="auto", tp_plan="auto" if rank else None)
     prompt = torch.randint(SHAPE.vocab_size, (1, args.prompt_tokens), generator=torch.Generator().manual_seed(0))
-    rates = []
-    for _ in range(1 + args.runs):  # the first warms up
-        clock = Clock()
-        model.generate(prompt, max_new_tokens=1 + args.new_tokens, streamer=clock)
-        rates.append(args.new_tokens / (clock.times[-1] - clock.times[1]))
+    rates = [1e3 / step_ms(model, prompt, args.new_tokens) for _ in range(1 + args.runs)]  # the first warms up
     print(
         f"{f'rank {rank}' if rank else 'one process'}, {model.attention_kernel}, threads {torch.get_num_threads()}: "
         f"weights {model.get_memory_footprint() / 1e9:.2f} GB, peak {peak_bytes(model.device) / 1e9:.2f} GB, "

@@ -20,7 +20,7 @@ from .generation import replay
 from .generation.config import GenerationConfig
 from .generation.generate import generate
 from .graphs import Checks
-from .inputs import check_inputs, checked_token_ids
+from .inputs import IGNORED_LABEL, check_inputs, checked_token_ids
 from .layers import Linear
 from .outputs import CausalLMOutput
 from .padding import Padding
@@ -28,7 +28,7 @@ from .plain import is_plain
 from .rope import Rope
 
 Model = TypeVar("Model", bound="CausalLM")
-IGNORED_LABEL = -100
+SEVERAL_MODELS = -1  # no model's identity, so `generate` reuses nothing from such a cache
 
 
 class CausalLM(nn.Module):
@@ -74,8 +74,7 @@ class CausalLM(nn.Module):
         **unsupported: Any,
     ) -> Any:
         """Logits for (batch, tokens) inputs. A padding position carries those of the last real token before it."""
-        if past_key_values is not None:  # `either` compares identities, which would tie a graph to one cache
-            cache = past_key_values if cache is None else spellings.either(past_key_values=past_key_values, cache=cache)
+        cache = spellings.either(past_key_values=past_key_values, cache=cache)
         if cache is None and use_cache:
             cache = DynamicCache(self.config)
         shape = check_inputs(self, input_ids, inputs_embeds, labels, logits_to_keep, output_attentions, unsupported)
@@ -96,7 +95,7 @@ class CausalLM(nn.Module):
             chunk.commit(input_ids, hidden)
 
         if cache is not None and not checks.in_graph:
-            cache.filled_by = self.identity
+            cache.filled_by = self.identity if cache.filled_by in (None, self.identity) else SEVERAL_MODELS
         output = CausalLMOutput.of(
             loss=loss,
             logits=logits,

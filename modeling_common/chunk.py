@@ -52,6 +52,11 @@ class Chunk:
                 )
             positions = position_ids.to(positions.device).expand_as(positions)
             self.is_opaque = positions != self.positions
+            if self.cache is None and self.padding is None:  # where transformers takes a restart for a new document
+                self.checks.require(
+                    lambda: positions.diff() > 0,
+                    lambda: "position_ids must rise along each row. Packed documents are not supported.",
+                )
         if (max_length := rope.max_length) is not None:
             self.checks.require(
                 lambda: self._reach(positions) <= max_length,

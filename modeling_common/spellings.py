@@ -34,9 +34,10 @@ def refuse_unknown(caller: str, name: str, known: Iterable[str]) -> NoReturn:
 def either(**spellings: Any) -> Any:
     """The value of an argument that has two names."""
     given = {name: value for name, value in spellings.items() if value is not None}
-    if len({id(value) for value in given.values()}) > 1:
+    first, *others = [*given.values()] or [None]
+    if any(other is not first for other in others):
         raise TypeError(f"Give only one of {' and '.join(given)}.")
-    return next(iter(given.values()), None)
+    return first
 
 
 def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

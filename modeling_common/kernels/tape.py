@@ -62,7 +62,7 @@ class Tape(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func._schema.is_mutable:
             self._entries.append(functools.partial(func, *args, **kwargs))
-        elif not _is_view(result, args):
+        elif isinstance(result, Tensor | tuple | list) and not _is_view(result, args):
             self._entries.append(functools.partial(_refill, result, func, args, kwargs))
         return result
 

@@ -70,7 +70,8 @@ def test_tokens_fed_by_hand_are_reused_when_their_ids_describe_them(model, count
 
 def test_another_models_keys_are_not_reused(model):
     other = AutoModelForCausalLM.from_config(model.config)
-    cache = other(torch.tensor([PROMPT]), use_cache=True).past_key_values
+    cache = other(torch.tensor([PROMPT[:8]]), use_cache=True).past_key_values
+    model(torch.tensor([PROMPT[8:]]), past_key_values=cache)
     out = model.generate(torch.tensor([PROMPT]), past_key_values=cache, max_new_tokens=2, **WITH_LOGITS)
     assert_each_step_is_the_reference(backends.CPU[0], out, [PROMPT], "llama")
 

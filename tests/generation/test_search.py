@@ -193,3 +193,10 @@ def test_bad_and_unsupported_settings_are_named_before_any_work(model, count_fed
 def test_a_sampling_setting_without_sampling_warns(model):
     with pytest.warns(UserWarning, match="temperature.*do_sample"):
         model.generate(IDS, max_new_tokens=1, temperature=0.7)
+
+
+def test_a_norm_kept_in_float32_is_recorded_too():
+    model = AutoModelForCausalLM.from_pretrained(tiny.checkpoint("gemma2"), dtype="bfloat16")
+    expected = model.generate(IDS, max_new_tokens=4)
+    model.model.norm.float()
+    assert torch.equal(model.generate(IDS, max_new_tokens=4), expected)

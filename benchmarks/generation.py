@@ -1,0 +1,157 @@
+"""The figures of docs/performance.md that compare this library with itself.
+
+python benchmarks/generation.py [CHECK ...]
+
+Each check runs its settings in turn, several times, and prints medians and their ratio to the first setting's.
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+
+from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma2Config, MistralConfig, StaticCache
+from fa_models.scripts.bench.worker import peak_resident_bytes
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSAGE = (
+    "The lighthouse stands on a low spit of shingle at the mouth of the river. It was built in 1874, after three ships "
+    "were lost in a single winter, and for ninety years two keepers lived in the cottage at its foot. They trimmed the "
+    "lamp at dusk, wound the clockwork every four hours, and wrote the weather in a ledger that the village museum "
+    "still keeps. The light was made automatic in 1964. Today the cottage is a small hotel, and visitors who climb "
+    "the tower on a clear morning can see the hills on the far side of the bay."
+)
+
+
+class Clock:
+    """A streamer that notes when the prompt and each token arrive."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, _):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+
+def prefill_ms(model, ids, **settings):
+    start = time.perf_counter()
+    model.generate(ids, max_new_tokens=1, **settings)
+    return 1e3 * (time.perf_counter() - start)
+
+
+def step_ms(model, ids, tokens, **settings):
+    model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, streamer=(clock := Clock()), **settings)
+    return 1e3 * (clock.times[-1] - clock.times[1]) / (tokens - 1)
+
+
+def compare(unit, settings, repeats=7):
+    samples = {name: [] for name in settings}
+    for _ in range(repeats):
+        for name, measure in settings.items():
+            samples[name].append(measure())
+    first = statistics.median(next(iter(samples.values())))
+    for name, values in samples.items():
+        median = statistics.median(values)
+        print(f"  {name:34} {median:9.2f} {unit} ({min(values):.2f} to {max(values):.2f})  {median / first:.2f}x")
+
+
+def random_ids(*shape):
+    return torch.randint(10, 30000, shape, generator=torch.Generator().manual_seed(0))
+
+
+def reserved():
+    """A step's cost against the slots reserved."""
+    for implementation in ("flash_attention_2", "sdpa"):
+        model = AutoModelForCausalLM.from_pretrained(SMOL, attn_implementation=implementation)
+
+        def run(slots, model=model):
+            return step_ms(model, random_ids(1, 16), 48, cache=StaticCache(model.config, max_cache_len=slots))
+
+        compare("ms/token", {f"{implementation}, {n} slots": lambda n=n, run=run: run(n) for n in (64, 8192)})
+
+
+def window():
+    """A step's cost against the context, with SmolLM2's shape and a window of 512 in every layer."""
+    values = {**AutoConfig.from_pretrained(SMOL).to_dict(), "model_type": "mistral", "sliding_window": 512}
+    model = AutoModelForCausalLM.from_config(MistralConfig(**values))
+    caches = {length: StaticCache(model.config, max_cache_len=8192) for length in (512, 2048, 8000)}
+    compare(
+        "ms/token",
+        {f"context {n}": lambda n=n: step_ms(model, random_ids(1, n), 48, cache=caches[n]) for n in caches},
+    )
+
+
+def ragged():
+    """Prefill of a batch of unequal prompts, against the same prompts one by one with no padding."""
+    model, lengths = AutoModelForCausalLM.from_pretrained(SMOL), torch.tensor([16, 32, 48, 64, 96, 128, 256, 640])
+    ids, mask = random_ids(8, 640), torch.arange(640).flip(0) < lengths[:, None]
+    settings = {
+        "one by one": lambda: sum(prefill_ms(model, row[None, -n:]) for row, n in zip(ids, lengths, strict=True)),
+        "8 equal rows, as many tokens": lambda: prefill_ms(model, ids[:, :160]),
+        "padded batch": lambda: prefill_ms(model, ids, attention_mask=mask),
+    }
+    compare("ms", settings)
+
+
+def lookup():
+    """Prompt lookup on a passage that is repeated with a small edit, and on a question with nothing to copy."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOL), AutoTokenizer.from_pretrained(SMOL)
+    for request in (f"Repeat this passage exactly, but change 1874 to 1875:\n\n{PASSAGE}", "Why is the sky blue?"):
+        chat = [{"role": "user", "content": request}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        print(" ", repr(tokenizer.decode(model.generate(ids, max_new_tokens=110)[0, ids.shape[1] :])))
+
+        def rate(guesses, ids=ids):
+            return 1e3 / step_ms(model, ids, 110, prompt_lookup_num_tokens=guesses)
+
+        compare("tokens/s", {f"{n} guesses": lambda n=n, rate=rate: rate(n) for n in (0, 2, 5, 10)})
+
+
+def gemma():
+    """gemma-2-2b's shape, with random weights: the cost of sampling, and of the soft-cap in prefill."""
+    model = AutoModelForCausalLM.from_config(Gemma2Config(), dtype="bfloat16")
+    sampling = {"do_sample": True, "top_k": 50, "top_p": 0.9, "temperature": 0.7}
+    ids = random_ids(1, 8)
+    compare(
+        "ms/token", {"greedy": lambda: step_ms(model, ids, 12), "sampled": lambda: step_ms(model, ids, 12, **sampling)}
+    )
+
+    def one_pair_of_layers(cap):
+        config = Gemma2Config(num_hidden_layers=2, attn_logit_softcapping=cap, final_logit_softcapping=cap)
+        short = AutoModelForCausalLM.from_config(config, dtype="bfloat16")
+        return lambda: prefill_ms(short, random_ids(1, 4096))
+
+    compare("ms", {"prefill of 4096, cap off": one_pair_of_layers(None), "cap on": one_pair_of_layers(50.0)}, repeats=3)
+
+
+def memory():
+    """Peak memory of a prefill beyond the weights and the cache, each in a new process. Four of SmolLM2's layers."""
+    for implementation in ("flash_attention_2", "sdpa"):
+        for length in (2000, 20000):
+            subprocess.run([sys.executable, __file__, "--one-prefill", implementation, str(length)], check=True)
+
+
+def one_prefill(implementation, length):
+    config = AutoConfig.from_pretrained(SMOL, num_hidden_layers=4)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+    cache = StaticCache(config, max_batch_size=1, max_cache_len=length, device="cpu", dtype=model.dtype)
+    model.generate(random_ids(1, 2), max_new_tokens=1, cache=cache)
+    before = peak_resident_bytes()
+    prefill_ms(model, random_ids(1, length), cache=cache)
+    print(f"  {implementation}, {length} tokens: {(peak_resident_bytes() - before) / 2**20:.0f} MiB")
+
+
+CHECKS = {check.__name__: check for check in (reserved, window, ragged, lookup, gemma, memory)}
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one-prefill"]:
+        one_prefill(sys.argv[2], int(sys.argv[3]))
+    else:
+        for name in sys.argv[1:] or CHECKS:
+            print(f"{name}: {CHECKS[name].__doc__}")
+            CHECKS[name]()
