@@ -18,6 +18,7 @@ from .graphs import Checks
 
 __all__ = ["OPAQUE", "PADDING", "DynamicCache", "Past", "StaticCache", "require_cache"]
 
+SEVERAL_MODELS = -1  # no model's identity, so `generate` reuses nothing from such a cache
 _generating: dict[int, int] = {}  # id(cache): thread. Not on the cache, where it would be traced and copied
 
 
@@ -29,6 +30,7 @@ class Past:
     lengths: Tensor  # (batch,) int32
     tokens: Tensor  # (batch, capacity)
     is_rewound: bool  # cache_position may have put `columns` before the cache's own end
+    has_odd_positions: bool  # cache_position doesn't have one entry for each token
 
     @property
     def capacity(self) -> int:
@@ -99,8 +101,13 @@ class StaticCache(CacheBuffers):
         max_length = operator.index(max_length)
         if self.is_allocated:
             kept = self.columns + max_length if max_length < 0 else self.columns.clamp(max=max_length)
+            longest = int(self.lengths.max())
             with self.changing():
                 self.rewind(kept.clamp(min=0))
+                first = int(self.lengths.min())
+                is_dropped = torch.arange(first, longest, device=kept.device) >= self.lengths[:, None]
+                for buffer in self.layers.buffers():  # the dropped keys may be the reason: they may not be finite
+                    buffer[:, :, first:longest].masked_fill_(is_dropped[:, None, :, None], 0)
 
     def reorder_cache(self, rows: Tensor | Sequence[int]) -> None:
         """Row i becomes what row `rows[i]` was."""
@@ -151,15 +158,8 @@ class StaticCache(CacheBuffers):
         """Where `tokens` new columns go. It writes nothing."""
         if cache_position is not None:
             limits.require_indices("cache_position", cache_position)
-        if cache_position is not None and not self._ignores_positions and cache_position.shape != (tokens,):
-            self._ignores_positions = True
-            if not torch.compiler.is_compiling():
-                warnings.warn(
-                    f"cache_position has shape {tuple(cache_position.shape)}, not one entry for each of the {tokens} "
-                    "new tokens. This cache will ignore cache_position, and append, until it is reset.",
-                    stacklevel=5,
-                )
-        position = None if self._ignores_positions else cache_position
+        is_odd = cache_position is not None and cache_position.shape != (tokens,)
+        position = None if self._ignores_positions or is_odd else cache_position
         columns, lengths = self.columns, self.lengths[:batch]
         if position is not None:
             given = position.to(columns.device)
@@ -175,7 +175,34 @@ class StaticCache(CacheBuffers):
             checks.require(lambda: columns + tokens <= self.max_cache_len, str)
         else:
             self.reserve(int(columns) + tokens)
-        return Past(columns, lengths, self.tokens[:batch], is_rewound=position is not None)
+        return Past(columns, lengths, self.tokens[:batch], position is not None, is_odd)
+
+    def ignore_positions(self) -> None:
+        if not self._ignores_positions and not torch.compiler.is_compiling():
+            warnings.warn(
+                "cache_position does not have one entry for each new token. "
+                "This cache will ignore cache_position, and append, until it is reset.",
+                stacklevel=4,
+            )
+        self._ignores_positions = True
+
+    def note_writer(self, identity: int, in_graph: bool) -> None:
+        """A graph doesn't look at who wrote before, which would compile it twice."""
+        self.filled_by = identity if in_graph or self.filled_by in (None, identity) else SEVERAL_MODELS
+
+    @contextmanager
+    def writing(self, batch: int) -> Iterator[None]:
+        """Around a forward outside a graph. A refused first call doesn't fix the cache's batch, device or dtype."""
+        self.check_usable()
+        was_allocated, given_batch = self.is_allocated, self.max_batch_size
+        if isinstance(self, DynamicCache) and self.get_seq_length() and batch > len(self.lengths):
+            raise ValueError(f"A batch of {batch} rows can't continue a cache of {given_batch}. Reset it first.")
+        try:
+            yield
+        except Exception:
+            if not was_allocated:
+                self.layers, self.max_batch_size = torch.nn.ModuleList(), given_batch
+            raise
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

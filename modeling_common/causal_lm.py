@@ -1,8 +1,9 @@
 """The forward pass around a model file's decoder: inputs, cache, padding, logits and loss."""
 
+import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from .generation import replay
 from .generation.config import GenerationConfig
 from .generation.generate import generate
 from .graphs import Checks
-from .inputs import IGNORED_LABEL, check_inputs, checked_token_ids
+from .inputs import IGNORED_LABEL, check_inputs, check_position_ids, checked_token_ids
 from .layers import Linear
 from .outputs import CausalLMOutput
 from .padding import Padding
@@ -28,7 +29,6 @@ from .plain import is_plain
 from .rope import Rope
 
 Model = TypeVar("Model", bound="CausalLM")
-SEVERAL_MODELS = -1  # no model's identity, so `generate` reuses nothing from such a cache
 
 
 class CausalLM(nn.Module):
@@ -36,6 +36,7 @@ class CausalLM(nn.Module):
 
     config_class: ClassVar[type[ModelConfig]]
     main_input_name = "input_ids"
+    accepts_loss_kwargs = False  # read by transformers' Trainer
 
     def __init__(self, config: ModelConfig, decoder_class: Callable[[Any], nn.Module]) -> None:
         super().__init__()
@@ -48,7 +49,8 @@ class CausalLM(nn.Module):
         self.model: Any = decoder_class(config)
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
         self.rope = Rope(config)
-        self.identity = int.from_bytes(os.urandom(7), "little")  # tells a cache whose keys it holds
+        self.identity = _new_identity()
+        self._windows, self._softcap = config.layer_windows, self.model.layers[0].self_attn.spec.softcap
         self._attn_implementation: str | None = None
         self._chosen: tuple[torch.device, torch.dtype, Backend] | None = None
         loading.initialise(self)
@@ -67,6 +69,7 @@ class CausalLM(nn.Module):
         cache: StaticCache | None = None,
         cache_position: Tensor | None = None,
         logits_to_keep: int | Tensor | None = None,
+        num_logits_to_keep: int | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
@@ -75,12 +78,27 @@ class CausalLM(nn.Module):
     ) -> Any:
         """Logits for (batch, tokens) inputs. A padding position carries those of the last real token before it."""
         cache = spellings.either(past_key_values=past_key_values, cache=cache)
-        if cache is None and use_cache:
+        if cache is not None:
+            require_cache(cache)
+        elif use_cache:
             cache = DynamicCache(self.config)
+        logits_to_keep = num_logits_to_keep if logits_to_keep is None else logits_to_keep
+        output_attentions = self.config.output_attentions if output_attentions is None else output_attentions
+        output_hidden_states = (
+            self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        )
         shape = check_inputs(self, input_ids, inputs_embeds, labels, logits_to_keep, output_attentions, unsupported)
         checks = Checks(self.device)
+        if position_ids is not None:
+            may_be_packed = attention_mask is None and cache is None
+            check_position_ids(
+                position_ids, shape, (math.inf if use_cache is None else 1) if may_be_packed else None, checks
+            )
 
-        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
+        with (
+            nullcontext() if cache is None or checks.in_graph else cache.writing(shape[0]),
+            torch.set_grad_enabled(torch.is_grad_enabled() and cache is None),
+        ):
             chunk = self._read_chunk(shape, attention_mask, cache, cache_position, checks, not output_attentions)
             chunk.hidden_states = [] if output_hidden_states else None
             chunk.attentions = [] if output_attentions else None
@@ -94,8 +112,8 @@ class CausalLM(nn.Module):
             loss = None if labels is None else _next_token_loss(logits, labels)
             chunk.commit(input_ids, hidden)
 
-        if cache is not None and not checks.in_graph:
-            cache.filled_by = self.identity if cache.filled_by in (None, self.identity) else SEVERAL_MODELS
+        if cache is not None and not torch.compiler.is_exporting():
+            cache.note_writer(self.identity, checks.in_graph)
         output = CausalLMOutput.of(
             loss=loss,
             logits=logits,
@@ -118,14 +136,13 @@ class CausalLM(nn.Module):
         may_pack: bool,
     ) -> Chunk:
         device, backend, past, padding = self.device, self._choose_backend(), None, None
+        if not checks.in_graph and self.config.layer_windows != self._windows:
+            raise ValueError("The config's windows changed after the model was built. Pass them to from_pretrained.")
         if cache is not None:
-            require_cache(cache)
-            if not checks.in_graph:
-                cache.check_usable()
             cache.admit(self.config, shape[0], device, self.dtype, checks.in_graph)
             past = cache.find_past(*shape, cache_position, checks)
         if mask is not None:
-            real = masks.real_tokens(mask, shape, past, self.config.layer_windows, checks)
+            real = masks.real_tokens(mask, shape, past, self._windows, checks)
             if cache is None:  # with a cache, the row's tokens may come in another call
                 checks.require(lambda: real.any(1), lambda: "attention_mask hides every token of a row.")
             if checks.in_graph or not real.all():
@@ -162,8 +179,7 @@ class CausalLM(nn.Module):
         self._attn_implementation, self._chosen = attn_implementation, (self.device, self.dtype, backend)
 
     def attention_needs(self, device: torch.device, dtype: torch.dtype) -> Needs:
-        softcap = self.model.layers[0].self_attn.spec.softcap
-        return Needs(device, dtype, self.config.head_dim, frozenset(self.config.layer_windows), softcap)
+        return Needs(device, dtype, self.config.head_dim, frozenset(self._windows), self._softcap)
 
     def _choose_backend(self) -> Backend:
         if self._chosen is None or self._chosen[:2] != (self.device, self.dtype):
@@ -172,14 +188,20 @@ class CausalLM(nn.Module):
         return self._chosen[2]
 
     def _apply(self: Model, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Model:
-        is_tied = self.lm_head.weight is self.model.embed_tokens.weight
+        first_names = {id(weight): name for name, weight in self.named_parameters()}
+        sources = {name: first_names[id(weight)] for name, weight in self.named_parameters(remove_duplicate=False)}
         super()._apply(fn, recurse)
-        if is_tied:
-            self.lm_head.weight = self.model.embed_tokens.weight
+        for name, source in sources.items():  # torch unties weights when it has to make new ones
+            if name != source:
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.get_submodule(owner), attribute, self.get_parameter(source))
         self.release_graph()
         with suppress(ValueError):  # `.cuda().half()` passes through a state that can't run; using it would raise
             self._choose_backend()
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "identity": _new_identity()})  # a copy's weights may come to differ
 
     # ---- Loading and saving ----
 
@@ -204,11 +226,16 @@ class CausalLM(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.model.embed_tokens.weight.device
+        return self._table.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.model.embed_tokens.weight.dtype
+        return self._table.dtype
+
+    @property
+    def _table(self) -> Tensor:
+        embedding = self.model.embed_tokens  # it may be wrapped
+        return embedding.weight if hasattr(embedding, "weight") else next(embedding.parameters())
 
     @property
     def name_or_path(self) -> str:
@@ -230,6 +257,11 @@ class CausalLM(nn.Module):
     def prepare_inputs_for_generation(self, input_ids: Tensor, **inputs: Any) -> dict[str, Any]:
         """peft reads this method. `generate` never calls it, and refuses a model on which it was replaced."""
         return {"input_ids": input_ids, **inputs}
+
+
+def _new_identity() -> int:
+    """Tells a cache whose keys it holds."""
+    return int.from_bytes(os.urandom(7), "little")
 
 
 def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -42,21 +42,8 @@ class Chunk:
     def set_positions(self, rope: Rope, position_ids: Tensor | None, table: str | Tensor | None) -> None:
         positions = self.positions
         if position_ids is not None:
-            if (
-                position_ids.dim() != 2
-                or position_ids.shape[1] != self.tokens
-                or len(position_ids) not in (1, self.batch)
-            ):
-                raise ValueError(
-                    f"position_ids has shape {tuple(position_ids.shape)}, not {(self.batch, self.tokens)}."
-                )
-            positions = position_ids.to(positions.device).expand_as(positions)
+            positions = position_ids.to(positions.device).expand_as(positions).contiguous()
             self.is_opaque = positions != self.positions
-            if self.cache is None and self.padding is None:  # where transformers takes a restart for a new document
-                self.checks.require(
-                    lambda: positions.diff() > 0,
-                    lambda: "position_ids must rise along each row. Packed documents are not supported.",
-                )
         if (max_length := rope.max_length) is not None:
             self.checks.require(
                 lambda: self._reach(positions) <= max_length,
@@ -98,6 +85,8 @@ class Chunk:
         self.counts = self.checks.choose(self.counts, 0)
         ends = self.counts
         if self.cache is not None and self.past is not None:
+            if self.past.has_odd_positions:
+                self.cache.ignore_positions()
             if self.past.is_rewound:
                 with self._changing(self.cache):
                     self.cache.rewind(self.checks.choose(self.past.columns, self.cache.columns))

@@ -46,6 +46,8 @@ class ModelConfig:
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
     use_cache: bool = True
+    output_hidden_states: bool = False
+    output_attentions: bool = False
     bos_token_id: int | None = 1
     eos_token_id: int | list[int] | None = 2
     pad_token_id: int | None = None
@@ -62,6 +64,7 @@ class ModelConfig:
         vars(self).update({field.name: field.default for field in dataclasses.fields(self)})
         vars(self).update(copy.deepcopy(spellings.config_fields(values)))
         self.dtype = spellings.parse_dtype(self.dtype)
+        self._attn_implementation: str | None = None  # a caller may set it before loading; a file's is ignored
         for name in SIZES:
             limits.require_int(name, getattr(self, name))
         if self.num_key_value_heads is None:

@@ -92,3 +92,19 @@ def checked_token_ids(input_ids: Tensor, real: Tensor | None, vocab_size: int, c
         lambda: f"input_ids holds token id {int(ids[ids != safe][0])}, out of range for a vocab_size of {vocab_size}.",
     )
     return safe
+
+
+def check_position_ids(
+    position_ids: Tensor, shape: tuple[int, int], largest_step: float | None, checks: Checks
+) -> None:
+    """`largest_step` is set where transformers would take a jump in the positions for the start of a new document."""
+    limits.require_instance("position_ids", position_ids, Tensor)
+    if position_ids.dim() != 2 or position_ids.shape[1] != shape[1] or len(position_ids) not in (1, shape[0]):
+        raise ValueError(f"position_ids has shape {tuple(position_ids.shape)}, not {shape}.")
+    if largest_step is not None and not torch.compiler.is_exporting():  # where `diff` would rule out one token
+        checks.require(
+            lambda: (position_ids.diff() > 0) & (position_ids.diff() <= largest_step),
+            lambda: (
+                "position_ids jump within a row, and there is no attention_mask. Packed documents are not supported."
+            ),
+        )

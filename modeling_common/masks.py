@@ -87,7 +87,8 @@ def _from_4d(
             understood = understood | says(causal & (age < window)) | says(causal & (token_age < window))
         # A query that sees everything though it has real keys before it is no padding, nor is a row of them.
         sees_ahead = unmasked & (causal.any(-1) | allowed.flatten(1).all(-1, keepdim=True))
-        return understood & ~sees_ahead.any()
+        sees_stray_keys = (allowed[:, 0] & ~causal).any(-1) & ~real & ~unmasked
+        return understood & ~(sees_ahead | sees_stray_keys).any()
 
     checks.require(is_understood, lambda: refusal)
     return real

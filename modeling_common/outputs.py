@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from torch.utils import _pytree
 
+NO_CACHE = "This call made no cache. Pass use_cache=True, or a cache as past_key_values."
+
 
 class Output(OrderedDict[str, Any]):
     """Holds the fields that are set. The others read as None."""
@@ -32,6 +34,9 @@ class Output(OrderedDict[str, Any]):
             return super().__getitem__("past_key_values" if key == "cache" else key)
         return self.to_tuple()[key]
 
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(NO_CACHE if key == "past_key_values" else key)
+
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
 
@@ -40,7 +45,7 @@ class Output(OrderedDict[str, Any]):
         if name in self:
             return self[name]
         if name == "past_key_values":  # None would let a hand-written loop lose its context silently
-            raise AttributeError("This call made no cache. Pass use_cache=True, or a cache as past_key_values.")
+            raise AttributeError(NO_CACHE)
         if name in self.FIELDS:
             return None
         raise AttributeError(f"{type(self).__name__} has no field {name!r}.")

@@ -8,9 +8,10 @@ from tests import backends, tiny
 
 
 def pytest_configure():
-    if os.environ.get("REQUIRE_GPU"):
-        if problem := flash_package.import_problem() if torch.cuda.is_available() else "no CUDA device":
-            raise pytest.UsageError(f"REQUIRE_GPU is set, but: {problem}")
+    if not os.environ.get("REQUIRE_GPU"):
+        return
+    if problem := flash_package.import_problem() if torch.cuda.is_available() else "no CUDA device":
+        raise pytest.UsageError(f"REQUIRE_GPU is set, but: {problem}")
 
 
 def pytest_runtest_setup(item):

@@ -17,12 +17,32 @@ ACCELERATOR_BLOCK_ELEMENTS = 2**27
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
+    if not span.in_graph:
+        return _attend_in_blocks(query, keys, values, span, spec)
+    tokens, slots = query.shape[1], keys.shape[2]
+    is_inference = not (query.requires_grad or keys.requires_grad or values.requires_grad)
+    if spec.softcap is not None and is_inference and not torch.compiler.is_exporting() and tokens > 1:
+        return _capped_blocks(query, keys, values, span.ends, spec.scale, spec.window, spec.softcap)
+    # Lengths are unknown and `tokens` may be symbolic: one block over every slot.
+    mask = span.once(("mask", spec.window), lambda: eager.visible(span.positions(tokens), 0, slots, spec.window))
+    return _attend_block(query, keys, values, mask, spec)
+
+
+@torch.library.custom_op("fa_models::capped_attention", mutates_args=())
+def _capped_blocks(
+    query: Tensor, keys: Tensor, values: Tensor, ends: Tensor, scale: float, window: int | None, softcap: float
+) -> Tensor:
+    """An operator, because a compiler would unroll the loop for each length."""
+    spec = AttentionSpec(0, scale, window, softcap)
+    return _attend_in_blocks(query, keys, values, Span(ends, in_graph=True), spec).contiguous()
+
+
+_capped_blocks.register_fake(lambda query, *_: query.new_empty(query.shape))
+
+
+def _attend_in_blocks(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
     batch, tokens, heads, _ = query.shape
     kv_heads, slots = keys.shape[1:3]
-    if span.in_graph:  # lengths are unknown and `tokens` may be symbolic: one block over every slot
-        mask = span.once(("mask", spec.window), lambda: eager.visible(span.positions(tokens), 0, slots, spec.window))
-        return _attend_block(query, keys, values, mask, spec)
-
     shortest, longest = span.bounds(tokens, slots)
     window = min(spec.window or slots, slots)
     if shortest == longest == tokens <= window and spec.softcap is None and query.is_cpu:
@@ -30,7 +50,9 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: Attent
         out = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=spec.scale, enable_gqa=True)
         return out.transpose(1, 2)
 
-    per_query = batch * (heads if spec.softcap else heads // kv_heads) * min(longest + 1, window + tokens)
+    per_query = (
+        batch * (heads if spec.softcap else heads // kv_heads) * min(longest + 1, window + tokens + longest - shortest)
+    )
     step = max(16, (CPU_BLOCK_ELEMENTS if query.is_cpu else ACCELERATOR_BLOCK_ELEMENTS) // per_query)
     blocks = []
     for begin in range(0, tokens, step):

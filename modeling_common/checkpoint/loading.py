@@ -26,6 +26,7 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
     ranks = _pop_ranks(options)
     device, dtype, implementation = spellings.pop_placement(options)
     config = options.pop("config", None)
+    implementation = implementation or getattr(config, "_attn_implementation", None)
     values = read_config(name_or_path, dict(options)) if config is None else config.to_dict()
     source = Source.from_options(name_or_path, options)
     config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
@@ -66,6 +67,7 @@ def _pop_ranks(options: dict[str, Any]) -> "Ranks | None":
 def from_config(model_class: type[Model], config: ModelConfig, options: dict[str, Any]) -> Model:
     device, dtype, implementation = spellings.pop_placement(options)
     options.pop("trust_remote_code", None)
+    implementation = implementation or getattr(config, "_attn_implementation", None)
     config = model_class.config_class.from_dict(config.to_dict(), **options)
     config.dtype = dtype or config.dtype or torch.get_default_dtype()
     model = skeleton(model_class, config)

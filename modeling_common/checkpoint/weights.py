@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from .. import spellings
+from .memory import allocate
 from .source import ADAPTER_FILE, Source
 
 if TYPE_CHECKING:
@@ -133,9 +134,11 @@ def read_weights(
 
     A file is mapped for one tensor at a time and the largest go first, so the peak is hardly more than the weights.
     """
-    for name, tensor in sorted(stored.items(), key=lambda item: -math.prod(item[1].shape)):
-        with _open(tensor.path) as file:
-            weight = read(name, file.get_slice(tensor.key)).to(device, dtype, copy=True)
+    names = sorted(stored, key=lambda name: -math.prod(stored[name].shape))
+    empties = allocate([read(name, torch.empty(stored[name].shape, device="meta")).shape for name in names], device, dtype)
+    for name in names:
+        with _open(stored[name].path) as file:
+            weight = empties.pop(0).copy_(read(name, file.get_slice(stored[name].key)))
         if name in (EMBEDDING, HEAD) and model.config.tie_word_embeddings and not _other_table(model, name).is_meta:
             if torch.equal(weight, _other_table(model, name)):
                 model.lm_head.weight = model.model.embed_tokens.weight = _other_table(model, name)

@@ -88,6 +88,7 @@ class Settings:
     use_cache: bool = True  # the result is the same, so a cache is always used
     cache_implementation: str | None = None
     compile: bool = False
+    disable_compile: bool = False  # nothing is compiled unless it is asked for
     prefill_chunk_size: int | None = None
 
     return_dict_in_generate: bool = False
@@ -103,7 +104,7 @@ class Settings:
                 if getattr(self, name) is not None:
                     limits.require_int(name, getattr(self, name), least)
         for token in self.eos_token_id:
-            limits.require_int("eos_token_id", token, least=0)
+            limits.require_int("eos_token_id", token, least=-1)  # -1 is a common way to say "never"
         limits.require_positive("repetition_penalty", self.repetition_penalty)
         self._require("top_p", "from 0 to 1", lambda p: 0 <= p <= 1)
         self._require("min_p", "from 0 to 1", lambda p: 0 <= p <= 1)
@@ -139,7 +140,7 @@ class Settings:
     @property
     def fill_token(self) -> int | None:
         """What follows a finished row."""
-        return next(iter(self.eos_token_id), None) if self.pad_token_id is None else self.pad_token_id
+        return next((token for token in (self.pad_token_id, *self.eos_token_id) if token not in (None, -1)), None)
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Settings))
@@ -211,8 +212,12 @@ class GenerationConfig:
         return merged
 
 
+def _plain(value: Any) -> Any:
+    """Python numbers and lists in place of NumPy's and torch's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _as_tuple(value: Any) -> tuple[Any, ...]:
-    value = value.tolist() if isinstance(value, Tensor) else value
     return () if value is None else tuple(value) if isinstance(value, list | tuple | set) else (value,)
 
 
@@ -231,7 +236,7 @@ def resolve_settings(model_config: Any, passed: Any, arguments: dict[str, Any], 
             spellings.refuse(name, alternative)
     if "top_k" in values:
         values["top_k"] = values["top_k"] or 0
-    values = {name: value for name, value in values.items() if value is not None}
+    values = {name: _plain(value) for name, value in values.items() if value is not None}
     values["stop_strings"] = _as_tuple(values.get("stop_strings"))
     values["eos_token_id"] = _as_tuple(values.get("eos_token_id"))
     if "eos_token_id" not in from_call and tokenizer_eos not in (None, *values["eos_token_id"]):

@@ -39,10 +39,6 @@ class Decoder:
                 f"and {max(self.lengths)} prompt tokens with {new_tokens} new ones go past it."
             )
         self.rows = prompt.batch * (settings.num_beams if settings.num_beams > 1 else settings.num_return_sequences)
-        if self.rows > 1 and (settings.fill_token or 0) >= model.config.vocab_size:
-            raise ValueError(
-                f"pad_token_id {settings.fill_token} is out of range for a vocab_size of {model.config.vocab_size}."
-            )
         self.stepper = Stepper(model, settings.compile)
         self.owns_cache = cache is None
         self.cache = self._make_cache() if cache is None else require_cache(cache)
@@ -90,7 +86,8 @@ class Decoder:
 
     def next_logits(self, sequences: Tensor) -> Tensor:
         """Feeds the last column of `sequences`."""
-        return self.feed(sequences[:, -1:])[:, 0]
+        # A finished row's pad id need not be in the vocabulary.
+        return self.feed(sequences[:, -1:].clamp(max=self.model.config.vocab_size - 1))[:, 0]
 
     def feed(self, tokens: Tensor) -> Tensor:
         """(batch, width, vocab) logits, valid until the next call. `width` is 1, or within `room()`."""
@@ -112,7 +109,8 @@ class Decoder:
     def rewind(self, columns: int) -> None:
         """Takes back fed tokens that were not wanted after all."""
         if columns < self.columns:
-            self.cache.crop(columns)
+            with self.cache.changing():
+                self.cache.rewind(self.cache.columns - (self.columns - columns))
             self.lengths, self.columns = [length - (self.columns - columns) for length in self.lengths], columns
 
     def reorder(self, rows: list[int]) -> None:

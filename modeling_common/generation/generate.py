@@ -44,6 +44,8 @@ def generate(
         tokenizer_eos = getattr(tokenizer, "eos_token_id", None)
         settings = resolve_settings(self.generation_config, generation_config, arguments, tokenizer_eos)
         input_ids, vocab_size = spellings.either(inputs=inputs, input_ids=input_ids), self.config.vocab_size
+        if input_ids is None and settings.bos_token_id is not None:
+            input_ids, attention_mask = torch.tensor([[settings.bos_token_id]]), torch.tensor([[1]])
         prompt = Prompt(input_ids, attention_mask, settings, vocab_size, self.device)
         new_tokens = settings.new_token_budget(prompt.width, self.config.max_position_embeddings)
         sampler = Sampler(settings, prompt, logits_processor or (), vocab_size)

@@ -42,7 +42,7 @@ class Sampler:
         self.settings, self.prompt, self.processors = settings, prompt, LogitsProcessorList(processors)
         device = prompt.ids.device
         self.generator = None if settings.seed is None else torch.Generator(device).manual_seed(settings.seed)
-        self.eos = prompt.ids.new_tensor([token for token in settings.eos_token_id if token < vocab_size])
+        self.eos = prompt.ids.new_tensor([token for token in settings.eos_token_id if 0 <= token < vocab_size])
         self.min_length = (
             settings.min_length if settings.min_new_tokens is None else prompt.width + settings.min_new_tokens
         )
@@ -114,7 +114,7 @@ def _best_first(scores: Tensor, top_k: int | None) -> tuple[Tensor, Tensor]:
 def _marked(ids: Tensor, scores: Tensor) -> Tensor:
     """(batch, vocab) booleans, set at `ids`. PADDING marks nothing."""
     marks = F.pad(torch.zeros_like(scores, dtype=torch.bool), (-PADDING, 0))
-    return marks.scatter(1, ids - PADDING, True)[:, -PADDING:]
+    return marks.scatter(1, ids.clamp(max=scores.shape[1] - 1) - PADDING, True)[:, -PADDING:]
 
 
 def _would_repeat(history: Tensor, size: int) -> Tensor:

@@ -30,7 +30,7 @@ class Kernel(IntEnum):
 
 
 class _ThreadState(threading.local):
-    # Told of each launch, and of the tensors that it points into, while a step is being recorded.
+    # While a step is being recorded, this takes each launch, and the tensors that it points into.
     recorder: Callable[[bytes, tuple[Tensor | None, ...]], None] | None = None
 
 
@@ -90,8 +90,9 @@ def launch(kernel: Kernel, dtype: torch.dtype, *fields: Tensor | int | None, flo
     words = [field if type(field) is int else 0 if field is None else field.data_ptr() for field in fields]  # type: ignore[union-attr]
     packed = struct.pack(f"{2 + len(words)}q{len(floats)}d", kernel, DTYPES[dtype], *words, *floats)
     packed = packed.ljust(LAUNCH_BYTES, b"\0")
-    run(packed)
-    if thread_state.recorder is not None:
+    if thread_state.recorder is None:
+        run(packed)
+    else:
         thread_state.recorder(packed, tuple(field for field in fields if isinstance(field, Tensor)))
 
 

@@ -23,18 +23,16 @@ class Tape(TorchDispatchMode):
 
     def __init__(self, step: Callable[[], Tensor]) -> None:
         super().__init__()
-        self._entries: list[list[bytes] | Callable[[], object]] = []
-        self._pointed_into: list[tuple[Tensor | None, ...]] = []  # kept alive for the launches
+        self._calls: list[Callable[[], object]] = []
+        self._waiting: list[bytes] = []  # launches run together once something needs their results
+        self._pointed_into: list[tuple[Tensor, ...]] = []  # kept alive for the launches
         library.thread_state.recorder = self._record_launch
         try:
             with self:
                 self.output = step()
         finally:
             library.thread_state.recorder = None
-        self._calls = [
-            functools.partial(library.run, b"".join(entry)) if isinstance(entry, list) else entry
-            for entry in self._entries
-        ]
+        self._run_waiting()
 
     def replay(self) -> None:
         for call in self._calls:
@@ -44,35 +42,45 @@ class Tape(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
 
-    def _record_launch(self, packed: bytes, tensors: tuple[Tensor | None, ...]) -> None:
+    def _record_launch(self, packed: bytes, tensors: tuple[Tensor, ...]) -> None:
+        self._waiting.append(packed)
         self._pointed_into.append(tensors)
-        if self._entries and isinstance(self._entries[-1], list):
-            self._entries[-1].append(packed)
-        else:
-            self._entries.append([packed])
+
+    def _run_waiting(self) -> None:
+        if self._waiting:
+            self._calls.append(functools.partial(library.run, b"".join(self._waiting)))
+            self._waiting.clear()
+            self._calls[-1]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is aten.new_empty.default:
+        if _touches_no_data(func):
             return func(*args, **kwargs)
         if func is aten.add.Tensor and not kwargs and _is_residual(*args):
             return ops.add(*args)
         if func is not aten.index.Tensor and READS_THE_HOST.intersection(func.tags):
             raise RuntimeError(f"{func} depends on a tensor's values, so the step can't be recorded.")
+        self._run_waiting()
         result = func(*args, **kwargs)
         if func._schema.is_mutable:
-            self._entries.append(functools.partial(func, *args, **kwargs))
+            self._calls.append(functools.partial(func, *args, **kwargs))
         elif isinstance(result, Tensor | tuple | list) and not _is_view(result, args):
-            self._entries.append(functools.partial(_refill, result, func, args, kwargs))
+            self._calls.append(functools.partial(_refill, result, func, args, kwargs))
         return result
 
 
+@functools.cache
+def _touches_no_data(func: Any) -> bool:
+    may_copy = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)  # as `reshape` may
+    return func is aten.new_empty.default or (func.is_view and not may_copy)
+
+
 def _is_residual(left: Any, right: Any) -> bool:
-    return ops.serve(left, right) and left.dim() > 0 and left.shape == right.shape
+    is_alike = ops.serve(left, right) and left.dim() > 0 and left.shape == right.shape
+    return is_alike and left.is_contiguous() and right.is_contiguous()  # a copy made in here would go unrecorded
 
 
 def _is_view(result: Any, args: Any) -> bool:
-    """Judged by address, since `reshape` and `to` copy only when they must."""
     first = result if isinstance(result, Tensor) else result[0]
     if not args or not isinstance(args[0], Tensor):
         return False

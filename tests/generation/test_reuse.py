@@ -1,5 +1,6 @@
 """Prefix reuse, prompt lookup and LongRoPE change the work done, never the result."""
 
+import copy
 import random
 
 import pytest
@@ -68,9 +69,12 @@ def test_tokens_fed_by_hand_are_reused_when_their_ids_describe_them(model, count
     assert_each_step_is_the_reference(backends.CPU[0], out, [PROMPT], "llama")
 
 
-def test_another_models_keys_are_not_reused(model):
-    other = AutoModelForCausalLM.from_config(model.config)
-    cache = other(torch.tensor([PROMPT[:8]]), use_cache=True).past_key_values
+@pytest.mark.parametrize("compiled", [False, True])
+def test_another_models_keys_are_not_reused(model, compiled):
+    other, cache = copy.deepcopy(model), backends.CPU[0].cache(model)
+    other.load_state_dict(AutoModelForCausalLM.from_config(model.config).state_dict())
+    feed = torch.compile(other.forward, fullgraph=True, backend="eager") if compiled else other
+    feed(torch.tensor([PROMPT[:8]]), past_key_values=cache)
     model(torch.tensor([PROMPT[8:]]), past_key_values=cache)
     out = model.generate(torch.tensor([PROMPT]), past_key_values=cache, max_new_tokens=2, **WITH_LOGITS)
     assert_each_step_is_the_reference(backends.CPU[0], out, [PROMPT], "llama")

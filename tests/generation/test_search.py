@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -28,6 +29,8 @@ SETTINGS = {
     "max_length": {"max_new_tokens": None, "max_length": 15},
     "several EOS ids": {"eos_token_id": MANY_EOS},
     "pad id": {"eos_token_id": MANY_EOS, "pad_token_id": 0},
+    "EOS ids that never come": {"eos_token_id": [32000]},
+    "NumPy numbers": {"max_new_tokens": numpy.int64(3), "disable_compile": True},
     "min_new_tokens": {"eos_token_id": list(range(1, 80)), "min_new_tokens": 4},
     "min_length": {"eos_token_id": list(range(1, 80)), "min_length": 14},
     "repetition_penalty": {"repetition_penalty": 1.7},
@@ -172,7 +175,7 @@ def test_a_streamer_gets_what_it_gets_from_transformers(model):
         ({"min_p": -0.1}, "min_p"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"num_return_sequences": 2}, "num_return_sequences"),
-        ({"pad_token_id": tiny.VOCAB}, "pad_token_id"),
+        ({"pad_token_id": -2}, "pad_token_id"),
         ({"stop_strings": "x"}, "tokenizer"),
         ({"typical_p": 0.5}, "typical_p.*logits_processor"),
         ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups"),
@@ -200,3 +203,13 @@ def test_a_norm_kept_in_float32_is_recorded_too():
     expected = model.generate(IDS, max_new_tokens=4)
     model.model.norm.float()
     assert torch.equal(model.generate(IDS, max_new_tokens=4), expected)
+
+
+def test_finished_rows_are_filled_with_a_pad_id_outside_the_vocabulary(model):
+    settings = {"attention_mask": MASK, "eos_token_id": MANY_EOS, "repetition_penalty": 1.2}
+    outside, inside = (model.generate(IDS, pad_token_id=pad, **settings)[:, 9:] for pad in (500, 5))
+    assert (outside == 500).any() and torch.equal(outside.masked_fill(outside == 500, 5), inside)
+
+
+def test_no_prompt_starts_from_bos(model):
+    assert torch.equal(model.generate(bos_token_id=7), model.generate(torch.tensor([[7]]), eos_token_id=-1))

@@ -54,7 +54,6 @@ def kernels(request, build, monkeypatch):
     if platform.system() != "Linux" or not all(shutil.which(tool) for tool in (compiler[0], *emulator)):
         pytest.skip(f"needs Linux and {' and '.join((compiler[0], *emulator))}")
     with subprocess.Popen([*emulator, build(compiler, lanes)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
-        monkeypatch.setattr(library, "run", lambda launches: None)
         monkeypatch.setattr(library.thread_state, "recorder", functools.partial(send, driver, instruction_set))
         yield
     assert driver.returncode == 0
