@@ -92,7 +92,7 @@ def _candidates(totals: Tensor, batch: int, sampler: Sampler) -> tuple[Tensor, T
     """Each prompt's best continuations, in order: enough to fill the beams even if every beam also ends here."""
     beams, vocab = len(totals) // batch, totals.shape[1]
     totals = totals.view(batch, -1)
-    require_finite([totals.amax(-1)])
+    require_finite(totals.amax(-1).tolist())
     ranked = sampler.race(totals) if sampler.settings.do_sample else totals
     picks = ranked.topk(min(sampler.fewest_kept, vocab) * beams).indices
     totals, order = totals.gather(1, picks).sort(dim=1, descending=True, stable=True)

@@ -1,6 +1,7 @@
 """Greedy and sampled decoding."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,32 +33,51 @@ def decode(
         decoder.reorder(rows)
         sequences, logits = sequences[rows], logits[rows]
     trace = Trace(settings)
-    going = torch.ones(len(sequences), dtype=torch.bool, device=sequences.device)
-    unchecked: list[Tensor] = []  # recent steps' best scores, or 0 for a finished row
-    still_going: list[Tensor] = []
+    progress = Progress(len(sequences))
+    finished: Tensor | None = None
 
     for step in range(1, new_tokens + 1):
         tokens, best, scores = sampler.choose(sequences, logits.to(torch.float32, copy=True))
         trace.add(logits, scores)
-        unchecked.append(torch.where(going, best, 0))
-        if settings.fill_token is not None and len(sequences) > 1:
-            tokens = torch.where(going, tokens, settings.fill_token)
+        if finished is not None and settings.fill_token is not None:
+            tokens = tokens.masked_fill(finished, settings.fill_token)
         sequences = torch.cat((sequences, tokens[:, None]), dim=1)
-        is_checked = step % check_every == 0 or step == new_tokens
-        if is_checked:
-            require_finite(unchecked)
-            unchecked.clear()
         if streamer is not None:
+            progress.require_finite(best)
             streamer.put(tokens.cpu())
-        going = going & ~stopper(sequences, trace.scores)
-        still_going.append(going.any())
-        if step == new_tokens or (is_checked and not still_going[-1]):
+        stops = stopper(sequences, trace.scores)
+        if len(sequences) > 1:
+            finished = stops if finished is None else finished | stops
+        progress.unread.append((best, stops))
+        if step == new_tokens or (step % check_every == 0 and progress.read_is_done()):
             break
         logits = next_logits(sequences)
 
-    wanted = min(len(still_going), int(torch.stack(still_going).sum()) + 1)
-    decoder.rewind(prompt.width + wanted - 1)
-    return {"sequences": sequences[:, : prompt.width + wanted], **trace.first(wanted)}
+    progress.read_is_done()
+    decoder.rewind(prompt.width + progress.steps - 1)
+    return {"sequences": sequences[:, : prompt.width + progress.steps], **trace.first(progress.steps)}
+
+
+class Progress:
+    """What the host knows of the rows, which on a GPU may be a few steps behind."""
+
+    def __init__(self, rows: int) -> None:
+        self.going = list(range(rows))
+        self.steps = 0  # those in which a row was still going
+        self.unread: list[tuple[Tensor, Tensor]] = []  # each step's best scores, and which rows it stopped
+
+    def read_is_done(self) -> bool:
+        for best, stops in self.unread:
+            if self.going:
+                self.require_finite(best)
+                stopped = stops.tolist()
+                self.going, self.steps = [row for row in self.going if not stopped[row]], self.steps + 1
+        self.unread.clear()
+        return not self.going
+
+    def require_finite(self, best: Tensor) -> None:
+        scores = best.tolist()
+        require_finite(scores[row] for row in self.going)
 
 
 class Trace:
@@ -78,8 +98,8 @@ class Trace:
         return {"scores": self.scores and self.scores[:steps], "logits": self.logits and self.logits[:steps]}
 
 
-def require_finite(best_scores: list[Tensor]) -> None:
-    if not torch.stack(best_scores).isfinite().all():
+def require_finite(best_scores: Iterable[float]) -> None:
+    if not all(map(math.isfinite, best_scores)):
         raise FloatingPointError(
             "The logits are not finite, or every token was ruled out, so no token can be chosen. "
             "In float16 this is usually an overflow: load the model in bfloat16."

@@ -76,6 +76,11 @@ def _check(kernel: str, shapes_fit: bool, first: Tensor, *others: Tensor | None)
         raise ValueError(f"The {kernel} kernel can't take these tensors: {given}.")
 
 
+def _output(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    with torch._C._DisableTorchDispatch():  # a tape has no use for it, and watching is most of what recording costs
+        return like.new_empty(shape)
+
+
 def _is_dense(x: Tensor, dtype: torch.dtype, *shape: int) -> bool:
     return x.is_cpu and x.dtype is dtype and x.shape == shape and x.is_contiguous()
 
@@ -104,7 +109,7 @@ def _slots(x: Tensor) -> tuple[Tensor | int, ...]:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     _check("linear", x.shape[-1] == inputs > 0 and (bias is None or bias.shape == (outputs,)), x, weight, bias)
-    out = x.new_empty(*x.shape[:-1], outputs)
+    out = _output(x, (*x.shape[:-1], outputs))
     if out.numel():
         bias = None if bias is None else bias.contiguous()
         launch(Kernel.LINEAR, x.dtype, *_rows(x), weight.contiguous(), bias, out, x.numel() // inputs, inputs, outputs)
@@ -115,7 +120,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def rms_norm(x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
     width = x.shape[-1]
     _check("rms_norm", width > 0 and weight.shape == (width,), x, weight)
-    out = x.new_empty(x.shape)
+    out = _output(x, x.shape)
     fields = (*_rows(x), weight.contiguous(), out, x.numel() // width, width)
     launch(Kernel.RMS_NORM, x.dtype, *fields, floats=(eps, weight_offset))
     return out
@@ -124,7 +129,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Ten
 def _binary(kernel: Kernel, left: Tensor, right: Tensor, activation: int = 0) -> Tensor:
     width = left.shape[-1]
     _check(kernel.name.lower(), width > 0 and left.shape == right.shape, left, right)
-    out = left.new_empty(left.shape)
+    out = _output(left, left.shape)
     launch(kernel, left.dtype, *_rows(left), *_rows(right), out, left.numel() // width, width, activation)
     return out
 
@@ -147,7 +152,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     width = cos.shape[-1]
     tables_fit = all(_is_dense(table, torch.float32, batch, tokens, 1, width) for table in (cos, sin))
     _check("rotate", tables_fit and width <= head_dim and width % 2 == 0, x)
-    out = x.new_empty(x.shape)
+    out = _output(x, x.shape)
     launch(Kernel.ROTATE, x.dtype, *_heads(x), cos, sin, out, batch, tokens, heads, head_dim, width)
     return out
 
@@ -181,7 +186,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, ends: Tensor, scale: flo
         and window >= 0
     )
     _check("attend", fits, query, keys, values)
-    out = query.new_empty(query.shape)
+    out = _output(query, query.shape)
     if out.numel():
         tensors = (*_heads(query), *_slots(keys), *_slots(values), ends, out)
         sizes = (batch, tokens, heads, kv_heads, head_dim, slots, window)

@@ -72,7 +72,7 @@ class Tape(TorchDispatchMode):
 @functools.cache
 def _touches_no_data(func: Any) -> bool:
     may_copy = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)  # as `reshape` may
-    return func is aten.new_empty.default or (func.is_view and not may_copy)
+    return func.is_view and not may_copy
 
 
 def _is_residual(left: Any, right: Any) -> bool:

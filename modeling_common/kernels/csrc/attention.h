@@ -2,7 +2,6 @@
 // Only slots that some query can see are read. Scores are kept in base 2.
 #pragma once
 
-constexpr Index KEY_TILE = 64;
 constexpr float UNSEEN = -1e30f;  // the running maximum before any key: finite, so that differences are too
 
 // Queries are scaled when they are loaded, so without a cap their products with keys are the scores.

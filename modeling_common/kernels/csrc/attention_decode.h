@@ -2,6 +2,8 @@
 // between threads when there are too few rows and KV heads to go round.
 #pragma once
 
+constexpr Index KEY_TILE = 32;
+
 // The attention of one head over one split, not yet divided by its total. Its sums follow it, in run order.
 struct alignas(64) Partial {
     float top, total;
@@ -20,7 +22,7 @@ Index count_splits(const Attend& op, int threads) {
 Needs decode_needs(const Attend& op, int threads) {
     Index most_splits = threads;  // OpenMP may grant fewer threads than were asked for, which splits differently
     return {op.batch * op.heads * most_splits * partial_floats(op),
-            op.heads / op.kv_heads * (round_up(op.head_dim, RUN) + KEY_TILE)};
+            op.heads / op.kv_heads * (partial_floats(op) + round_up(op.head_dim, RUN) + KEY_TILE)};
 }
 
 // Turns a tile's `count` products into weights, in place, and rescales what `partial` has summed so far.
@@ -47,67 +49,83 @@ INLINE void weigh_tile(const Attend& op, float* scores, Index count, Partial& pa
     partial.total += sum_lanes(totals);
 }
 
-// sums[h] += weights[h] . values, over RUNS runs of each value, for `heads` <= HEADS heads.
+// Up to KEY_TILE keys or values, taken in turn from four runs of slots that lie `spacing` elements apart.
+// Order doesn't matter to attention, and four streams keep more loads in flight than one does.
+template <class T> struct Tile {
+    const T* first;
+    Index spacing, stride;
+    const T* operator[](Index j) const { return first + (j & 3) * spacing + (j >> 2) * stride; }
+};
+
+// sums[h] += weights[h] . values, over RUNS runs from element `i` of each value, for `heads` <= HEADS heads.
 template <class T, int RUNS, int HEADS = DOT_TOKENS>
-INLINE void add_values(const T* values, Index value_stride, Index available, const float* weights, Index count,
-                       Index heads, float* sums, Index sums_stride, const T* ahead) {
+INLINE void add_values(Tile<T> values, Index i, Index available, const float* weights, Index count, Index heads,
+                       float* sums, Index sums_stride, Index ahead) {
     if constexpr (HEADS > 1)
         if (heads < HEADS)
-            return add_values<T, RUNS, HEADS - 1>(values, value_stride, available, weights, count, heads, sums,
-                                                  sums_stride, ahead);
+            return add_values<T, RUNS, HEADS - 1>(values, i, available, weights, count, heads, sums, sums_stride, ahead);
     Vec tile[HEADS][2 * RUNS];
     UNROLL for (int h = 0; h < HEADS; h++)
-        UNROLL for (int v = 0; v < 2 * RUNS; v++) tile[h][v] = load(sums + h * sums_stride + v * LANES);
-    for (Index j = 0; j < count; j++, values += value_stride, ahead += RUNS * RUN) {
+        UNROLL for (int v = 0; v < 2 * RUNS; v++) tile[h][v] = load(sums + h * sums_stride + i + v * LANES);
+    for (Index j = 0; j < count; j++) {
+        const T* value = values[j] + i;
         UNROLL for (unsigned line = 0; line < RUNS * RUN * sizeof(T); line += 64)
-            __builtin_prefetch((const char*)ahead + line);
+            __builtin_prefetch((const char*)value + ahead + line);
         Vec factors[HEADS];
         UNROLL for (int h = 0; h < HEADS; h++) factors[h] = splat(weights[h * KEY_TILE + j]);
         UNROLL for (int v = 0; v < 2 * RUNS; v++) {
-            Vec value = load_half<(HEADS > 2)>(values + v / 2 * RUN, v % 2, available);
-            UNROLL for (int h = 0; h < HEADS; h++) tile[h][v] += factors[h] * value;
-            if (HEADS > 2) asm volatile("" ::: "memory");  // as in dot_run
+            Vec part = load_half(value + v / 2 * RUN, v % 2, available);
+            UNROLL for (int h = 0; h < HEADS; h++) tile[h][v] += factors[h] * part;
         }
     }
     UNROLL for (int h = 0; h < HEADS; h++)
-        UNROLL for (int v = 0; v < 2 * RUNS; v++) store(sums + h * sums_stride + v * LANES, tile[h][v]);
+        UNROLL for (int v = 0; v < 2 * RUNS; v++) store(sums + h * sums_stride + i + v * LANES, tile[h][v]);
 }
 
 // While a tile's keys are multiplied its values are fetched, and while its values are summed, the next keys.
 template <class T>
-void decode_split(const Attend& op, const Team& team, Index b, Index kv_head, Range slots, float* partials) {
+void decode_tile(const Attend& op, Tile<T> keys, Tile<T> values, Index count, const float* queries, float* scores,
+                 float* partials) {
     Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), stride = partial_floats(op);
-    float *queries = team.own, *scores = queries + group * depth;  // (group, depth), (group, KEY_TILE)
-    memset(partials, 0, group * stride * sizeof(float));
+    Index to_values = (intptr_t)values.first - (intptr_t)keys.first;
+    for (Index h = 0; h < group; h += DOT_TOKENS)
+        for (Index j = 0; j < count; j += 4) {
+            const T* rows[4];
+            UNROLL for (int r = 0; r < 4; r++) rows[r] = keys[j] + min(r, count - 1) * keys.spacing;
+            dot_tile(rows, queries + h * depth, group - h, op.head_dim, scores + h * KEY_TILE + j, KEY_TILE,
+                     {to_values, RUN * sizeof(T)});
+        }
+    for (Index h = 0; h < group; h++) weigh_tile(op, scores + h * KEY_TILE, count, *partial_at(op, partials, h));
+    Index to_next_keys = KEY_TILE / 4 * keys.stride * sizeof(T) - to_values;
+    for (Index h = 0; h < group; h += DOT_TOKENS) {
+        float *weights = scores + h * KEY_TILE, *sums = partial_at(op, partials, h)->sums();
+        Index i = 0;
+        for (; i + 2 * RUN <= op.head_dim; i += 2 * RUN)
+            add_values<T, 2>(values, i, RUN, weights, count, group - h, sums, stride, to_next_keys);
+        for (; i < op.head_dim; i += RUN)
+            add_values<T, 1>(values, i, op.head_dim - i, weights, count, group - h, sums, stride, to_next_keys);
+    }
+}
+
+template <class T>
+void decode_split(const Attend& op, const Team& team, Index b, Index kv_head, Range slots, float* result) {
+    Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), bytes = group * partial_floats(op) * 4;
+    float *partials = team.own, *queries = partials + group * partial_floats(op), *scores = queries + group * depth;
+    memset(partials, 0, bytes);
     for (Index h = 0; h < group; h++) {
         to_runs(head<T>(op.query, b, 0, kv_head * group + h), queries + h * depth, op.head_dim, query_scale(op));
         partial_at(op, partials, h)->top = UNSEEN;
     }
-    Index key_stride = op.keys.token_stride, value_stride = op.values.token_stride;
-    for (Index start = slots.begin; start < slots.end; start += KEY_TILE) {
-        Index count = min(KEY_TILE, slots.end - start);
-        const T *keys = head<T>(op.keys, b, start, kv_head), *values = head<T>(op.values, b, start, kv_head);
-        Lookahead ahead{(intptr_t)values - (intptr_t)keys, RUN * sizeof(T)};
-        for (Index h = 0; h < group; h += DOT_TOKENS)
-            for (Index j = 0; j < count; j += 4) {
-                const T* rows[4];
-                UNROLL for (int r = 0; r < 4; r++) rows[r] = keys + min(j + r, count - 1) * key_stride;
-                dot_tile(rows, queries + h * depth, group - h, op.head_dim, scores + h * KEY_TILE + j, KEY_TILE, ahead);
-            }
-        for (Index h = 0; h < group; h++) weigh_tile(op, scores + h * KEY_TILE, count, *partial_at(op, partials, h));
-        for (Index h = 0; h < group; h += DOT_TOKENS) {
-            const float* weights = scores + h * KEY_TILE;
-            const T* next_keys = keys + KEY_TILE * key_stride;
-            float* sums = partial_at(op, partials, h)->sums();
-            Index i = 0;
-            for (; i + 2 * RUN <= op.head_dim; i += 2 * RUN)
-                add_values<T, 2>(values + i, value_stride, RUN, weights, count, group - h, sums + i, stride,
-                                 next_keys + i * KEY_TILE);
-            for (; i < op.head_dim; i += RUN)
-                add_values<T, 1>(values + i, value_stride, op.head_dim - i, weights, count, group - h, sums + i, stride,
-                                 next_keys + i * KEY_TILE);
-        }
+    Index quarter = (slots.end - slots.begin) / 4, key_stride = op.keys.token_stride, value_stride = op.values.token_stride;
+    for (Index done = 0, count; done < slots.end - slots.begin; done += count) {
+        bool is_tail = done == 4 * quarter;  // the last few keys, side by side
+        Index first = slots.begin + (is_tail ? done : done / 4), spacing = is_tail ? 1 : quarter;
+        count = is_tail ? slots.end - first : min(KEY_TILE, 4 * quarter - done);
+        decode_tile<T>(op, {head<T>(op.keys, b, first, kv_head), spacing * key_stride, key_stride},
+                       {head<T>(op.values, b, first, kv_head), spacing * value_stride, value_stride}, count, queries,
+                       scores, partials);
     }
+    memcpy(result, partials, bytes);
 }
 
 template <class T> void merge_splits(const Attend& op, const Team& team, float* first, Index splits, T* out) {

@@ -2,7 +2,7 @@
 // block of panels shares the work of widening each tile of keys and values.
 #pragma once
 
-constexpr Index BLOCK_QUERIES = 192;
+constexpr Index BLOCK_QUERIES = 192, BLOCK_KEYS = 128;
 
 struct PanelState {
     alignas(64) float tops[PANEL], totals[PANEL], positions[PANEL];
@@ -12,7 +12,11 @@ struct PanelState {
 };
 
 Needs prefill_needs(const Attend& op) {
-    return {0, 2 * (BLOCK_QUERIES + KEY_TILE) * round_up(op.head_dim, RUN) + KEY_TILE * PANEL};
+    return {0, 2 * (BLOCK_QUERIES + BLOCK_KEYS) * round_up(op.head_dim, RUN) + BLOCK_KEYS * PANEL};
+}
+
+INLINE void scale_column(float* column, Index count, Vec factor) {
+    _Pragma("GCC unroll 4") for (Index i = 0; i < count; i++) store(column + i * PANEL, load(column + i * PANEL) * factor);
 }
 
 // Turns (count, PANEL) products into weights, in place, and rescales the panel's (head_dim, PANEL) sums.
@@ -31,8 +35,9 @@ INLINE void weigh_panel(const Attend& op, PanelState& panel, float* scores, Inde
                 store(column + j * PANEL, age < window ? causal : splat(-INFINITY));
             }
         Vec old_top = load(panel.tops + lane), top = old_top, total{};
-        for (Index j = 0; j < count; j++) top = larger(top, load(column + j * PANEL));
-        for (Index j = 0; j < count; j++) {
+        for (Index j = 0; j < count; j += 2)  // in pairs, to halve the chain of comparisons
+            top = larger(top, larger(load(column + j * PANEL), load(column + min(j + 1, count - 1) * PANEL)));
+        _Pragma("GCC unroll 2") for (Index j = 0; j < count; j++) {
             Vec weights = exp2(load(column + j * PANEL) - top);
             store(column + j * PANEL, weights);
             total += weights;
@@ -40,7 +45,7 @@ INLINE void weigh_panel(const Attend& op, PanelState& panel, float* scores, Inde
         Vec fade = exp2(old_top - top);
         store(panel.tops + lane, top);
         store(panel.totals + lane, load(panel.totals + lane) * fade + total);
-        for (Index i = 0; i < op.head_dim; i++) store(sums + i * PANEL + lane, load(sums + i * PANEL + lane) * fade);
+        scale_column(sums + lane, op.head_dim, fade);
     }
 }
 
@@ -49,9 +54,9 @@ template <class T> void prefill_block(const Attend& op, const Team& team, Index 
     Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), panel_count = ceil_div(count, PANEL);
     float* queries = team.own;                      // (panels, depth, PANEL)
     float* sums = queries + BLOCK_QUERIES * depth;  // (panels, depth, PANEL)
-    float* keys = sums + BLOCK_QUERIES * depth;     // (KEY_TILE, depth)
-    float* values = keys + KEY_TILE * depth;        // (KEY_TILE, depth)
-    float* scores = values + KEY_TILE * depth;      // (KEY_TILE, PANEL)
+    float* keys = sums + BLOCK_QUERIES * depth;     // (BLOCK_KEYS, depth)
+    float* values = keys + BLOCK_KEYS * depth;        // (BLOCK_KEYS, depth)
+    float* scores = values + BLOCK_KEYS * depth;      // (BLOCK_KEYS, PANEL)
 
     Index offset = op.ends[b] - op.tokens;  // the position of token 0
     Range slots = {visible_slots(op, offset + first / group).begin,
@@ -62,22 +67,23 @@ template <class T> void prefill_block(const Attend& op, const Team& team, Index 
         PanelState& panel = panels[p];
         Index begin = first + p * PANEL;
         panel.lanes = min(PANEL, count - p * PANEL);
+        T* rows[PANEL];
         for (Index lane = 0; lane < PANEL; lane++) {
             Index query = begin + min(lane, panel.lanes - 1);
-            scatter(head<T>(op.query, b, query / group, kv_head * group + query % group),
-                    queries + p * depth * PANEL + lane, PANEL, op.head_dim, query_scale(op));
+            rows[lane] = head<T>(op.query, b, query / group, kv_head * group + query % group);
             panel.tops[lane] = UNSEEN;
             panel.totals[lane] = 0;
             panel.positions[lane] = offset + query / group - slots.begin;
         }
+        pack_panel(rows, panel.lanes, op.head_dim, query_scale(op), queries + p * depth * PANEL);
         Range oldest = visible_slots(op, offset + begin / group);
         Range newest = visible_slots(op, offset + (begin + panel.lanes - 1) / group);
         panel.slots = {oldest.begin, newest.end};
         panel.common_slots = {newest.begin, oldest.end};
     }
 
-    for (Index start = slots.begin; start < slots.end; start += KEY_TILE) {
-        Index end = min(start + KEY_TILE, slots.end);
+    for (Index start = slots.begin; start < slots.end; start += BLOCK_KEYS) {
+        Index end = min(start + BLOCK_KEYS, slots.end);
         for (Index j = 0; j < round_up(end - start, PANEL_ROWS); j++) {
             Index slot = min(start + j, end - 1);
             to_floats(head<T>(op.keys, b, slot, kv_head), keys + j * depth, op.head_dim);
@@ -97,11 +103,18 @@ template <class T> void prefill_block(const Attend& op, const Team& team, Index 
         }
     }
 
-    for (Index i = 0; i < count; i++) {
-        Index query = first + i, out_head = (b * op.tokens + query / group) * op.heads + kv_head * group + query % group;
-        float total = panels[i / PANEL].totals[i % PANEL];
-        gather<T>(sums + i / PANEL * depth * PANEL + i % PANEL, PANEL, (T*)op.out + out_head * op.head_dim, op.head_dim,
-                  total == 0 ? 0 : 1 / total, nullptr);
+    for (Index p = 0; p < panel_count; p++) {
+        float* panel_sums = sums + p * depth * PANEL;
+        for (Index lane = 0; lane < PANEL; lane += LANES) {
+            Vec total = load(panels[p].totals + lane);
+            scale_column(panel_sums + lane, op.head_dim, total == 0.f ? Vec{} : 1.f / total);
+        }
+        T* rows[PANEL];
+        for (Index lane = 0, query = first + p * PANEL; lane < PANEL; lane++, query++) {
+            Index out_head = (b * op.tokens + query / group) * op.heads + kv_head * group + query % group;
+            rows[lane] = (T*)op.out + out_head * op.head_dim;
+        }
+        unpack_panel<T>(panel_sums, panels[p].lanes, op.head_dim, nullptr, rows);
     }
 }
 

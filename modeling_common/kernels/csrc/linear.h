@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr Index FEW_TOKENS = 15;
-constexpr Index BLOCK_TOKENS = 576, BLOCK_OUTPUTS = 48, BLOCK_DEPTH = 192;  // sized for the first two cache levels
+constexpr Index BLOCK_TOKENS = 576, BLOCK_OUTPUTS = 96, BLOCK_DEPTH = 96;  // sized for the first two cache levels
 
 Needs needs(const Linear& op, int) {
     Index depth = round_up(op.inputs, RUN);
@@ -32,46 +32,63 @@ template <class T> void stream_weights(const Linear& op, const Team& team) {
                      {distance + pass * pass_bytes, step});
     }
     for (Index t = 0; t < op.tokens; t++)
-        for (Index r = 0, first = share.begin; r < 4 && first < share.end; r++, first += quarter)
-            gather(sums + t * sums_stride + r, 4, (T*)op.out + t * op.outputs + first, min(quarter, share.end - first),
-                   1.f, op.bias ? (T*)op.bias + first : nullptr);
+        for (Index r = 0, first = share.begin; r < 4; r++, first += quarter)
+            for (Index n = 0, count = min(quarter, share.end - first); n < count; n += LANES) {
+                Vec sum;
+                UNROLL for (int lane = 0; lane < LANES; lane++) sum[lane] = sums[t * sums_stride + 4 * (n + lane) + r];
+                if (op.bias) sum += load((T*)op.bias + first + n, count - n);
+                store((T*)op.out + t * op.outputs + first + n, sum, count - n);
+            }
 }
 
-// `outputs` features from `first` on, for the tokens in the team's panels.
-template <class T> void multiply_block(const Linear& op, const Team& team, T* out, Index tokens, Index first) {
-    Index outputs = min(BLOCK_OUTPUTS, op.outputs - first), padded_inputs = round_up(op.inputs, RUN);
+// Some of the outputs, for the `tokens` that are in the team's panels.
+template <class T> void multiply_block(const Linear& op, const Team& team, T* out, Index tokens, Range features) {
+    Index outputs = features.end - features.begin, padded_inputs = round_up(op.inputs, RUN);
     float* weights = team.own;                            // (BLOCK_OUTPUTS, BLOCK_DEPTH)
     float* sums = weights + BLOCK_OUTPUTS * BLOCK_DEPTH;  // (panels, BLOCK_OUTPUTS, PANEL)
-    const T* block = (T*)op.weight + first * op.inputs;
+    const T* block = (T*)op.weight + features.begin * op.inputs;
     for (Index i = 0; i < op.inputs; i += BLOCK_DEPTH) {
         Index depth = min(BLOCK_DEPTH, op.inputs - i);
         for (Index n = 0; n < round_up(outputs, PANEL_ROWS); n++)
             to_floats(block + min(n, outputs - 1) * op.inputs + i, weights + n * BLOCK_DEPTH, depth);
-        for (Index t = 0; t < tokens; t += PANEL)
-            for (Index n = 0; n < outputs; n += PANEL_ROWS)
-                panel_tile(weights + n * BLOCK_DEPTH, BLOCK_DEPTH, 1, team.shared + t * padded_inputs + i * PANEL,
-                           tokens - t, depth, sums + t * BLOCK_OUTPUTS + n * PANEL, i > 0);
+        for (Index t = 0; t < tokens; t += PANEL) {
+            const float* panel = team.shared + t * padded_inputs + i * PANEL;
+            const float* next_panel = t + PANEL < tokens ? panel + PANEL * padded_inputs : team.shared + (i + depth) * PANEL;
+            for (Index n = 0; n < outputs; n += PANEL_ROWS) {
+                // Each tile fetches its share of the next panel, and the first panel's tiles the next weights.
+                constexpr Index SHARE = BLOCK_DEPTH * PANEL / BLOCK_OUTPUTS;
+                prefetch_to_l2(next_panel + n * SHARE, PANEL_ROWS * SHARE * sizeof(float));
+                for (Index r = 0; t == 0 && r < PANEL_ROWS; r++)
+                    prefetch_to_l2(block + (n + r) * op.inputs + i + depth, BLOCK_DEPTH * sizeof(T));
+                panel_tile(weights + n * BLOCK_DEPTH, BLOCK_DEPTH, 1, panel, tokens - t, depth,
+                           sums + t * BLOCK_OUTPUTS + n * PANEL, i > 0);
+            }
+        }
     }
-    for (Index t = 0; t < tokens; t++)
-        gather(sums + t / PANEL * PANEL * BLOCK_OUTPUTS + t % PANEL, PANEL, out + t * op.outputs + first, outputs, 1.f,
-               op.bias ? (T*)op.bias + first : nullptr);
+    for (Index t = 0; t < tokens; t += PANEL) {
+        T* rows[PANEL];
+        for (Index lane = 0; lane < PANEL; lane++) rows[lane] = out + (t + lane) * op.outputs + features.begin;
+        const T* bias = op.bias ? (T*)op.bias + features.begin : nullptr;
+        unpack_panel(sums + t * BLOCK_OUTPUTS, min(PANEL, tokens - t), outputs, bias, rows);
+    }
 }
 
 // Bound by arithmetic. The tokens are packed into panels, and the weight is widened a small block at a time.
 template <class T> void multiply_panels(const Linear& op, const Team& team) {
-    Index depth = round_up(op.inputs, RUN);
+    Index blocks = round_up(ceil_div(op.outputs, BLOCK_OUTPUTS), team.size);  // the same number for each thread
+    Index block = round_up(ceil_div(op.outputs, blocks), LANES), depth = round_up(op.inputs, RUN);
     for (Index start = 0; start < op.tokens; start += BLOCK_TOKENS) {
         Index tokens = min(BLOCK_TOKENS, op.tokens - start);
         if (start) team.barrier();
         Range panels = team.share(ceil_div(tokens, PANEL));
-        for (Index p = panels.begin; p < panels.end; p++)
-            for (Index i = 0; i < op.inputs; i += BLOCK_DEPTH)
-                for (Index lane = 0; lane < PANEL; lane++)
-                    scatter(row<T>(op.x, start + min(p * PANEL + lane, tokens - 1)) + i,
-                            team.shared + (p * depth + i) * PANEL + lane, PANEL, min(BLOCK_DEPTH, op.inputs - i), 1.f);
+        for (Index t = panels.begin * PANEL; t < panels.end * PANEL; t += PANEL) {
+            T* rows[PANEL];
+            for (Index lane = 0; lane < PANEL; lane++) rows[lane] = row<T>(op.x, start + t + lane);
+            pack_panel(rows, min(PANEL, tokens - t), op.inputs, 1.f, team.shared + t * depth);
+        }
         team.barrier();
-        for (Index first; (first = team.take_task() * BLOCK_OUTPUTS) < op.outputs;)
-            multiply_block(op, team, (T*)op.out + start * op.outputs, tokens, first);
+        for (Index first; (first = team.take_task() * block) < op.outputs;)
+            multiply_block(op, team, (T*)op.out + start * op.outputs, tokens, {first, min(first + block, op.outputs)});
     }
 }
 

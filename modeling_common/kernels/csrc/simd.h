@@ -101,21 +101,15 @@ template <class T> INLINE void to_floats(const T* from, float* to, Index count) 
 // the even elements and then the odd ones, at one shift or one mask each.
 constexpr int RUN = 2 * LANES;
 
-// A tile that fills every register asks for the mask to be loaded at each use, rather than lose a sum to the stack.
-const Bits HIGH_HALVES = Bits{} + 0xffff0000;
-
-template <bool NO_SPARE_REGISTER, class T> INLINE Vec load_half(const T* run, int half) {
-    if constexpr (__is_same(T, BFloat16)) {
-        if (half == 0) return (Vec)(read<Bits>(run) << 16);
-        return (Vec)(read<Bits>(run) & (NO_SPARE_REGISTER && LANES < 16 ? *(volatile Bits*)&HIGH_HALVES : HIGH_HALVES));
-    }
-    return load(run + half * LANES);
+template <class T> INLINE Vec load_half(const T* run, int half) { return load(run + half * LANES); }
+INLINE Vec load_half(const BFloat16* run, int half) {
+    return (Vec)(half ? read<Bits>(run) & 0xffff0000 : read<Bits>(run) << 16);
 }
-template <bool NO_SPARE_REGISTER = false, class T> INLINE Vec load_half(const T* run, int half, Index available) {
-    if (__builtin_expect(available >= RUN, 1)) return load_half<NO_SPARE_REGISTER>(run, half);
+template <class T> INLINE Vec load_half(const T* run, int half, Index available) {
+    if (__builtin_expect(available >= RUN, 1)) return load_half(run, half);
     T padded[RUN] = {};
     memcpy(padded, run, available * sizeof(T));
-    return load_half<false>(padded, half);
+    return load_half(padded, half);
 }
 
 // Where element i of a row lies once the row is loaded run by run.
@@ -162,19 +156,22 @@ INLINE float max_lane(Vec x) {
     return top;
 }
 
-// Writes column `from[0], from[stride], ...` as a row, and the reverse.
-template <class T> INLINE void gather(const float* from, Index stride, T* to, Index count, float scale, const T* bias) {
-    for (Index i = 0; i < count; i += LANES) {
-        Vec x;
-        UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = from[(i + lane) * stride];
-        store(to + i, bias ? x * scale + load(bias + i, count - i) : x * scale, count - i);
-    }
+// One round of a transposition: swaps the off-diagonal blocks of SIZE lanes between two vectors.
+template <int SIZE, int... LANE> INLINE void swap_blocks(Vec& a, Vec& b, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+#define SHUFFLE(...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(...) __builtin_shuffle(a, b, Bits{__VA_ARGS__})
+#endif
+    Vec first = SHUFFLE((LANE & SIZE ? LANES + LANE - SIZE : LANE)...);
+    b = SHUFFLE((LANE & SIZE ? LANES + LANE : LANE + SIZE)...);
+    a = first;
 }
-template <class T> INLINE void scatter(const T* from, float* to, Index stride, Index count, float scale) {
-    for (Index i = 0; i < count; i += LANES) {
-        Vec x = load(from + i, count - i) * scale;
-        UNROLL for (int lane = 0; lane < LANES; lane++) to[(i + lane) * stride] = x[lane];
-    }
+
+template <int SIZE = 1> INLINE void transpose(Vec (&x)[LANES]) {
+    UNROLL for (int i = 0; i < LANES; i++)
+        if (!(i & SIZE)) swap_blocks<SIZE>(x[i], x[i + SIZE], std::make_integer_sequence<int, LANES>{});
+    if constexpr (2 * SIZE < LANES) transpose<2 * SIZE>(x);
 }
 
 // ---- Functions, to about 2e-7 relative. NaN passes through ----

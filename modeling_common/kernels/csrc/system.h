@@ -5,6 +5,8 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include <utility>
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif

@@ -3,7 +3,12 @@
 
 // ---- Few tokens: dot products with four rows that are read straight from memory ----
 
-constexpr int DOT_TOKENS = LANES == 16 ? 6 : 3;
+// Half of the registers hold sums. More would spill some, which costs far more than it saves.
+#if FA_LANES == 16 || defined(__aarch64__)
+constexpr int DOT_TOKENS = 4;
+#else
+constexpr int DOT_TOKENS = 2;
+#endif
 
 // What a tile pulls into the cache for later: from `distance` bytes past each row's start, `step` bytes a run.
 struct Lookahead { Index distance, step; };
@@ -15,10 +20,9 @@ INLINE void dot_run(Vec (&sums)[TOKENS][4], const T* const (&rows)[4], const flo
         Vec inputs[TOKENS];
         UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = load(x + t * x_stride + i + half * LANES);
         UNROLL for (int r = 0; r < 4; r++) {
-            Vec weights = load_half<(TOKENS > 2)>(rows[r] + i, half, available);
+            Vec weights = load_half(rows[r] + i, half, available);
             UNROLL for (int t = 0; t < TOKENS; t++) sums[t][r] += weights * inputs[t];
         }
-        if (TOKENS > 1) asm volatile("" ::: "memory");  // load the rows again: keeping them would spill the sums
     }
 }
 
@@ -64,4 +68,31 @@ INLINE void panel_tile(const float* a, Index row_stride, Index depth_stride, con
     }
     UNROLL for (int r = 0; r < PANEL_ROWS; r++)
         UNROLL for (int v = 0; v < VECTORS; v++) store(out + r * PANEL + v * LANES, sums[r][v]);
+}
+
+// panel[i][token] = scale * rows[token][i]. Spare lanes of the last vector repeat the last token.
+template <class T> void pack_panel(T* const* rows, Index tokens, Index depth, float scale, float* panel) {
+    for (Index first = 0; first < tokens; first += LANES)
+        for (Index i = 0; i < depth; i += LANES) {
+            Vec block[LANES];
+            UNROLL for (int t = 0; t < LANES; t++) block[t] = load(rows[min(first + t, tokens - 1)] + i, depth - i);
+            transpose(block);
+            UNROLL for (int r = 0; r < LANES; r++) store(panel + (i + r) * PANEL + first, block[r] * scale);
+        }
+}
+
+// rows[token][i] = panel[i][token] + bias[i].
+template <class T> void unpack_panel(const float* panel, Index tokens, Index depth, const T* bias, T* const* rows) {
+    for (Index first = 0; first < tokens; first += LANES)
+        for (Index i = 0; i < depth; i += LANES) {
+            Vec block[LANES], added = bias ? load(bias + i, depth - i) : Vec{};
+            UNROLL for (int r = 0; r < LANES; r++) block[r] = load(panel + (i + r) * PANEL + first);
+            transpose(block);
+            UNROLL for (int t = 0; t < LANES; t++)
+                if (first + t < tokens) store(rows[first + t] + i, block[t] + added, depth - i);
+        }
+}
+
+INLINE void prefetch_to_l2(const void* from, Index bytes) {
+    for (Index i = 0; i < bytes; i += 64) __builtin_prefetch((const char*)from + i, 0, 2);
 }
