@@ -123,7 +123,9 @@ def test_the_stop_flag_is_read_every_few_steps_with_the_same_result(graphs):
     model = SDPA.load("llama")
     call = {**prompt(5, 3), "max_new_tokens": 40, "pad_token_id": 0}
     call["eos_token_id"] = unreplayed(model, **call)[[0, 1], [5 + 10, 5 + 2]].tolist()
-    with mock.patch.object(loop, "require_finite", wraps=loop.require_finite) as reads:
+    with mock.patch.object(
+        loop.Progress, "read_is_done", autospec=True, side_effect=loop.Progress.read_is_done
+    ) as reads:
         result = model.generate(**call, **WITH_LOGITS)
     steps = len(result.logits)
     assert steps % loop.GRAPH_STEPS_PER_CHECK and graphs.replays + 2 > steps  # it did run past the end

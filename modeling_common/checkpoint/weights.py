@@ -135,7 +135,9 @@ def read_weights(
     A file is mapped for one tensor at a time and the largest go first, so the peak is hardly more than the weights.
     """
     names = sorted(stored, key=lambda name: -math.prod(stored[name].shape))
-    empties = allocate([read(name, torch.empty(stored[name].shape, device="meta")).shape for name in names], device, dtype)
+    empties = allocate(
+        [read(name, torch.empty(stored[name].shape, device="meta")).shape for name in names], device, dtype
+    )
     for name in names:
         with _open(stored[name].path) as file:
             weight = empties.pop(0).copy_(read(name, file.get_slice(stored[name].key)))

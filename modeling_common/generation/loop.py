@@ -49,11 +49,11 @@ def decode(
         if len(sequences) > 1:
             finished = stops if finished is None else finished | stops
         progress.unread.append((best, stops))
-        if step == new_tokens or (step % check_every == 0 and progress.read_is_done()):
+        is_last = step == new_tokens
+        if (is_last or step % check_every == 0) and (progress.read_is_done() or is_last):
             break
         logits = next_logits(sequences)
 
-    progress.read_is_done()
     decoder.rewind(prompt.width + progress.steps - 1)
     return {"sequences": sequences[:, : prompt.width + progress.steps], **trace.first(progress.steps)}
 
