@@ -23,6 +23,7 @@ class Speculator:
         self.history: list[int] = []
         self.followers: dict[tuple[int, ...], int] = {}  # n-gram: where the text after its latest use starts
         self.expected: int | None = None  # where in the history the text is being copied from
+        self.was_expected = False  # whether the last token was; a wrong guess is dear, so that is waited for
         self.pending: list[tuple[int, Tensor]] = []  # a guess, and the logits after it
         for token in prompt.tokens[0].tolist():
             if token != PADDING:
@@ -43,8 +44,8 @@ class Speculator:
         end = len(self.history)
         for size in range(1, min(self.longest_match, end) + 1):
             self.followers[tuple(self.history[end - size :])] = end
-        if self.expected is not None:
-            self.expected = self.expected + 1 if self.history[self.expected] == token else None
+        self.was_expected = self.expected is not None and self.history[self.expected] == token
+        self.expected = self.expected + 1 if self.was_expected and self.expected is not None else None
         self.history.append(token)
 
     def _guess(self) -> list[int]:
@@ -52,7 +53,7 @@ class Speculator:
         for size in range(self.longest_match, 0, -1):
             if self.expected is None:
                 self.expected = self.followers.get(tuple(self.history[-size:]))
-        if self.expected is None:
+        if self.expected is None or not self.was_expected:
             return []
         source = self.history[self.expected : self.expected + self.guess_length]
         return [source[i % len(source)] for i in range(self.guess_length)]  # a short source is a loop

@@ -106,7 +106,7 @@ def test_prompt_lookup_takes_fewer_steps_when_the_text_repeats(model, count_fed)
         torch.tensor([PROMPT]), max_new_tokens=24, prompt_lookup_num_tokens=5, logits_processor=[repeat_the_prompt]
     )
     assert ids[0].tolist() == PROMPT * 3
-    assert fed[:4] == [12, 6, 6, 6]
+    assert fed[:5] == [12, 1, 6, 6, 6]
 
 
 @pytest.mark.parametrize("settings", [{}, {"prefill_chunk_size": 5}])
