@@ -20,8 +20,8 @@ Index count_splits(const Attend& op, int threads) {
 }
 
 Needs decode_needs(const Attend& op, int threads) {
-    Index most_splits = threads;  // OpenMP may grant fewer threads than were asked for, which splits differently
-    return {op.batch * op.heads * most_splits * partial_floats(op),
+    Index most_tasks = op.batch * op.kv_heads + 8 * threads;  // also if OpenMP grants fewer threads than these
+    return {most_tasks * op.heads / op.kv_heads * partial_floats(op),
             op.heads / op.kv_heads * (partial_floats(op) + round_up(op.head_dim, RUN) + KEY_TILE)};
 }
 
@@ -63,7 +63,8 @@ INLINE void add_values(Tile<T> values, Index i, Index available, const float* we
                        float* sums, Index sums_stride, Index ahead) {
     if constexpr (HEADS > 1)
         if (heads < HEADS)
-            return add_values<T, RUNS, HEADS - 1>(values, i, available, weights, count, heads, sums, sums_stride, ahead);
+            return add_values<T, RUNS, HEADS - 1>(values, i, available, weights, count, heads, sums, sums_stride,
+                                                  ahead);
     Vec tile[HEADS][2 * RUNS];
     UNROLL for (int h = 0; h < HEADS; h++)
         UNROLL for (int v = 0; v < 2 * RUNS; v++) tile[h][v] = load(sums + h * sums_stride + i + v * LANES);
@@ -116,7 +117,8 @@ void decode_split(const Attend& op, const Team& team, Index b, Index kv_head, Ra
         to_runs(head<T>(op.query, b, 0, kv_head * group + h), queries + h * depth, op.head_dim, query_scale(op));
         partial_at(op, partials, h)->top = UNSEEN;
     }
-    Index quarter = (slots.end - slots.begin) / 4, key_stride = op.keys.token_stride, value_stride = op.values.token_stride;
+    Index quarter = (slots.end - slots.begin) / 4;
+    Index key_stride = op.keys.token_stride, value_stride = op.values.token_stride;
     for (Index done = 0, count; done < slots.end - slots.begin; done += count) {
         bool is_tail = done == 4 * quarter;  // the last few keys, side by side
         Index first = slots.begin + (is_tail ? done : done / 4), spacing = is_tail ? 1 : quarter;

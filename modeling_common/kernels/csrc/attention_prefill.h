@@ -16,7 +16,8 @@ Needs prefill_needs(const Attend& op) {
 }
 
 INLINE void scale_column(float* column, Index count, Vec factor) {
-    _Pragma("GCC unroll 4") for (Index i = 0; i < count; i++) store(column + i * PANEL, load(column + i * PANEL) * factor);
+    _Pragma("GCC unroll 4") for (Index i = 0; i < count; i++)
+        store(column + i * PANEL, load(column + i * PANEL) * factor);
 }
 
 // Turns (count, PANEL) products into weights, in place, and rescales the panel's (head_dim, PANEL) sums.
@@ -50,7 +51,8 @@ INLINE void weigh_panel(const Attend& op, PanelState& panel, float* scores, Inde
 }
 
 // Queries `first` to `first + count` of one KV head, counted token by token and within a token head by head.
-template <class T> void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, Index first, Index count) {
+template <class T>
+void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, Index first, Index count) {
     Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), panel_count = ceil_div(count, PANEL);
     float* queries = team.own;                      // (panels, depth, PANEL)
     float* sums = queries + BLOCK_QUERIES * depth;  // (panels, depth, PANEL)
@@ -95,7 +97,8 @@ template <class T> void prefill_block(const Attend& op, const Team& team, Index 
             if (seen <= 0 || end <= panel.slots.begin) continue;
             float *panel_queries = queries + p * depth * PANEL, *panel_sums = sums + p * depth * PANEL;
             for (Index j = 0; j < seen; j += PANEL_ROWS)
-                panel_tile(keys + j * depth, depth, 1, panel_queries, panel.lanes, op.head_dim, scores + j * PANEL, false);
+                panel_tile(keys + j * depth, depth, 1, panel_queries, panel.lanes, op.head_dim, scores + j * PANEL,
+                           false);
             bool masked = start < panel.common_slots.begin || start + seen > panel.common_slots.end;
             weigh_panel(op, panel, scores, start - slots.begin, seen, masked, panel_sums);
             for (Index i = 0; i < op.head_dim; i += PANEL_ROWS)

@@ -4,9 +4,9 @@
 constexpr Index FEW_TOKENS = 15;
 constexpr Index BLOCK_TOKENS = 576, BLOCK_OUTPUTS = 96, BLOCK_DEPTH = 96;  // sized for the first two cache levels
 
-Needs needs(const Linear& op, int) {
+Needs needs(const Linear& op, int threads) {
     Index depth = round_up(op.inputs, RUN);
-    if (op.tokens <= FEW_TOKENS) return {0, op.tokens * (depth + op.outputs + 2 * RUN)};
+    if (op.tokens <= FEW_TOKENS) return {op.tokens * (op.outputs + 4 * threads) + 4 * LANES, op.tokens * depth};
     return {round_up(min(op.tokens, BLOCK_TOKENS), PANEL) * depth, BLOCK_OUTPUTS * (BLOCK_DEPTH + BLOCK_TOKENS)};
 }
 
@@ -16,7 +16,8 @@ template <class T> void stream_weights(const Linear& op, const Team& team) {
     Range share = team.share(op.outputs);
     Index outputs = share.end - share.begin, quarter = ceil_div(outputs, 4);
     Index depth = round_up(op.inputs, RUN), sums_stride = 4 * quarter;
-    float *x = team.own, *sums = x + op.tokens * depth;  // sums: (tokens, quarter, 4)
+    float* x = team.own;                                                       // (tokens, depth)
+    float* sums = team.shared + op.tokens * (share.begin + 4 * team.thread);  // (tokens, quarter, 4)
     for (Index t = 0; t < op.tokens; t++) to_runs(row<T>(op.x, t), x + t * depth, op.inputs, 1.f);
 
     // A row takes several passes when there are more tokens than a tile holds. They share the next row's fetch.
@@ -53,7 +54,8 @@ template <class T> void multiply_block(const Linear& op, const Team& team, T* ou
             to_floats(block + min(n, outputs - 1) * op.inputs + i, weights + n * BLOCK_DEPTH, depth);
         for (Index t = 0; t < tokens; t += PANEL) {
             const float* panel = team.shared + t * padded_inputs + i * PANEL;
-            const float* next_panel = t + PANEL < tokens ? panel + PANEL * padded_inputs : team.shared + (i + depth) * PANEL;
+            const float* next_panel =
+                t + PANEL < tokens ? panel + PANEL * padded_inputs : team.shared + (i + depth) * PANEL;
             for (Index n = 0; n < outputs; n += PANEL_ROWS) {
                 // Each tile fetches its share of the next panel, and the first panel's tiles the next weights.
                 constexpr Index SHARE = BLOCK_DEPTH * PANEL / BLOCK_OUTPUTS;

@@ -80,7 +80,8 @@ Status FA_RUN(const Launch* launches, Index count, int threads) {
 #pragma omp parallel num_threads(threads)
     {
         int thread = omp_get_thread_num();
-        run_all(launches, count, {thread, omp_get_num_threads(), floats, floats + most.shared + thread * most.own, &meeting});
+        float* own = floats + most.shared + thread * most.own;
+        run_all(launches, count, {thread, omp_get_num_threads(), floats, own, &meeting});
     }
     return OK;
 }
