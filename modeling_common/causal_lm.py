@@ -46,11 +46,12 @@ class CausalLM(nn.Module):
         config.validate()
         self.config: Any = config
         self.generation_config = GenerationConfig.from_model_config(config)
-        self.model: Any = decoder_class(config)
+        decoder: Any = decoder_class(config)
+        self.model: Any = decoder
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
         self.rope = Rope(config)
         self.identity = _new_identity()
-        self._windows, self._softcap = config.layer_windows, self.model.layers[0].self_attn.spec.softcap
+        self._windows, self._softcap = config.layer_windows, decoder.layers[0].self_attn.spec.softcap
         self._attn_implementation: str | None = None
         self._chosen: tuple[torch.device, torch.dtype, Backend] | None = None
         loading.initialise(self)

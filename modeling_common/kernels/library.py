@@ -31,7 +31,7 @@ class Kernel(IntEnum):
 
 class _ThreadState(threading.local):
     # While a step is being recorded, this takes each launch, and the tensors that it points into.
-    recorder: Callable[[bytes, tuple[Tensor | None, ...]], None] | None = None
+    recorder: Callable[[bytes, tuple[Tensor, ...]], None] | None = None
 
 
 thread_state = _ThreadState()
