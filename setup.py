@@ -45,7 +45,7 @@ setup(
         "numpy",  # safetensors writes through it, and torch warns without it
         "safetensors>=0.5",
         "huggingface_hub>=1.0",
-        "tokenizers>=0.22",
+        "tokenizers>=0.22,<1",  # 1.0 is a rewrite with another API, which transformers doesn't accept either
         "jinja2>=3.1.6",
         "tqdm",
     ],
