@@ -112,14 +112,16 @@ def lookup():
         compare("tokens/s", {f"{n} guesses": lambda n=n, rate=rate: rate(n) for n in (0, 2, 5, 10)})
 
 
-def gemma():
-    """gemma-2-2b's shape, with random weights: the cost of sampling, and of the soft-cap in prefill."""
-    model = AutoModelForCausalLM.from_config(Gemma2Config(), dtype="bfloat16")
-    sampling = {"do_sample": True, "top_k": 50, "top_p": 0.9, "temperature": 0.7}
-    ids = random_ids(1, 8)
-    compare(
-        "ms/token", {"greedy": lambda: step_ms(model, ids, 12), "sampled": lambda: step_ms(model, ids, 12, **sampling)}
-    )
+def sampling():
+    """What sampling adds to a step over 256,000 words. The model is tiny, so that its own noise doesn't hide that."""
+    config = Gemma2Config(num_hidden_layers=1, hidden_size=32, intermediate_size=32, initializer_range=0.5)
+    model, ids = AutoModelForCausalLM.from_config(config, dtype="bfloat16"), random_ids(1, 8)
+    settings = {"greedy": {}, "sampled": {"do_sample": True, "top_k": 50, "top_p": 0.9, "temperature": 0.7}}
+    compare("ms/token", {name: lambda name=name: step_ms(model, ids, 64, **settings[name]) for name in settings})
+
+
+def cap():
+    """The cost of the soft-caps in prefill: two of gemma-2-2b's layers, with random weights."""
 
     def one_pair_of_layers(cap):
         config = Gemma2Config(num_hidden_layers=2, attn_logit_softcapping=cap, final_logit_softcapping=cap)
@@ -146,7 +148,7 @@ def one_prefill(implementation, length):
     print(f"  {implementation}, {length} tokens: {(peak_resident_bytes() - before) / 2**20:.0f} MiB")
 
 
-CHECKS = {check.__name__: check for check in (reserved, window, ragged, lookup, gemma, memory)}
+CHECKS = {check.__name__: check for check in (reserved, window, ragged, lookup, sampling, cap, memory)}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one-prefill"]:
