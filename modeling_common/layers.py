@@ -35,8 +35,7 @@ class Linear(nn.Linear):
 
 
 def _torch_multiplies_faster(x: Tensor) -> bool:
-    # torch uses a processor's bfloat16 products, which do twice the work of the float32 ones that we use.
-    return library.HAS_BF16_PRODUCTS and x.dtype is torch.bfloat16 and x.numel() > FEW_TOKENS * x.shape[-1]
+    return library.HAS_MATRIX_UNITS and x.dtype is torch.bfloat16 and x.numel() > FEW_TOKENS * x.shape[-1]
 
 
 class Embedding(nn.Embedding):

@@ -12,7 +12,7 @@ from enum import IntEnum
 import torch  # before the library is loaded, so that the two share one OpenMP thread pool
 from torch import Tensor
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_bf16")
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 LAUNCH_BYTES = 256
 
@@ -55,7 +55,7 @@ def _load() -> tuple[ctypes.CDLL | None, str]:
 
 _library, why_missing = _load()
 AVAILABLE = _library is not None
-HAS_BF16_PRODUCTS = _library is not None and bool(_library.fa_has_bf16_products())
+HAS_MATRIX_UNITS = _library is not None and bool(_library.fa_has_matrix_units())
 SUPPORTED_SETS = INSTRUCTION_SETS[: _library.fa_best_instruction_set() + 1] if _library else ()
 _warned = False
 

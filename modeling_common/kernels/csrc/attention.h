@@ -4,9 +4,16 @@
 
 constexpr float UNSEEN = -1e30f;  // the running maximum before any key: finite, so that differences are too
 
-// Queries are scaled when they are loaded, so without a cap their products with keys are the scores.
-INLINE float query_scale(const Attend& op) { return op.softcap ? op.scale / op.softcap : op.scale * LOG2_E; }
-INLINE Vec capped(Vec products, float softcap) { return tanh(products) * (softcap * LOG2_E); }
+// From the products of queries and keys to scores.
+struct Scoring {
+    float scale, cap;
+
+    explicit Scoring(const Attend& op) : scale(op.scale * (op.softcap ? 1 / op.softcap : LOG2_E)), cap(op.softcap) {}
+
+    INLINE Vec operator()(Vec products) const {
+        return cap ? tanh(products * scale) * (cap * LOG2_E) : products * scale;
+    }
+};
 
 INLINE Range visible_slots(const Attend& op, Index position) {
     return {op.window ? max(0, position + 1 - op.window) : 0, max(0, position + 1)};

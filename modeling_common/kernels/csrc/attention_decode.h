@@ -28,8 +28,8 @@ Needs decode_needs(const Attend& op, int threads) {
 // Turns a tile's `count` products into weights, in place, and rescales what `partial` has summed so far.
 INLINE void weigh_tile(const Attend& op, float* scores, Index count, Partial& partial) {
     Index padded = round_up(count, LANES);
-    if (op.softcap)
-        for (Index i = 0; i < padded; i += LANES) store(scores + i, capped(load(scores + i), op.softcap));
+    Scoring score(op);
+    for (Index i = 0; i < padded; i += LANES) store(scores + i, score(load(scores + i)));
     for (Index i = count; i < padded; i++) scores[i] = -INFINITY;
     Vec tops = splat(partial.top), totals{};
     for (Index i = 0; i < padded; i += LANES) tops = larger(tops, load(scores + i));
@@ -114,7 +114,7 @@ void decode_split(const Attend& op, const Team& team, Index b, Index kv_head, Ra
     float *partials = team.own, *queries = partials + group * partial_floats(op), *scores = queries + group * depth;
     memset(partials, 0, bytes);
     for (Index h = 0; h < group; h++) {
-        to_runs(head<T>(op.query, b, 0, kv_head * group + h), queries + h * depth, op.head_dim, query_scale(op));
+        to_runs(head<T>(op.query, b, 0, kv_head * group + h), queries + h * depth, op.head_dim);
         partial_at(op, partials, h)->top = UNSEEN;
     }
     Index quarter = (slots.end - slots.begin) / 4;

@@ -24,20 +24,21 @@ INLINE void scale_column(float* column, Index count, Vec factor) {
 // `first_slot` and the panel's positions count from the block's first slot, which keeps them exact as floats.
 INLINE void weigh_panel(const Attend& op, PanelState& panel, float* scores, Index first_slot, Index count, bool masked,
                         float* sums) {
-    float window = op.window ? op.window : INFINITY, softcap = op.softcap;
+    float window = op.window ? op.window : INFINITY;
+    Scoring score(op);
     for (Index lane = 0; lane < panel.lanes; lane += LANES) {
         float* column = scores + lane;
-        if (softcap)
-            for (Index j = 0; j < count; j++) store(column + j * PANEL, capped(load(column + j * PANEL), softcap));
-        if (masked)
-            for (Index j = 0; j < count; j++) {
-                Vec age = load(panel.positions + lane) - (float)(first_slot + j);
-                Vec causal = age >= 0.f ? load(column + j * PANEL) : splat(-INFINITY);
-                store(column + j * PANEL, age < window ? causal : splat(-INFINITY));
-            }
         Vec old_top = load(panel.tops + lane), top = old_top, total{};
-        for (Index j = 0; j < count; j += 2)  // in pairs, to halve the chain of comparisons
-            top = larger(top, larger(load(column + j * PANEL), load(column + min(j + 1, count - 1) * PANEL)));
+        for (Index j = 0; j < count; j++) {
+            Vec scored = score(load(column + j * PANEL));
+            if (masked) {
+                Vec age = load(panel.positions + lane) - (float)(first_slot + j);
+                scored = age >= 0.f ? scored : splat(-INFINITY);
+                scored = age < window ? scored : splat(-INFINITY);
+            }
+            store(column + j * PANEL, scored);
+            top = larger(top, scored);
+        }
         _Pragma("GCC unroll 2") for (Index j = 0; j < count; j++) {
             Vec weights = exp2(load(column + j * PANEL) - top);
             store(column + j * PANEL, weights);
@@ -57,8 +58,8 @@ void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, I
     float* queries = team.own;                      // (panels, depth, PANEL)
     float* sums = queries + BLOCK_QUERIES * depth;  // (panels, depth, PANEL)
     float* keys = sums + BLOCK_QUERIES * depth;     // (BLOCK_KEYS, depth)
-    float* values = keys + BLOCK_KEYS * depth;        // (BLOCK_KEYS, depth)
-    float* scores = values + BLOCK_KEYS * depth;      // (BLOCK_KEYS, PANEL)
+    float* values = keys + BLOCK_KEYS * depth;      // (BLOCK_KEYS, depth)
+    float* scores = values + BLOCK_KEYS * depth;    // (BLOCK_KEYS, PANEL)
 
     Index offset = op.ends[b] - op.tokens;  // the position of token 0
     Range slots = {visible_slots(op, offset + first / group).begin,
@@ -77,7 +78,7 @@ void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, I
             panel.totals[lane] = 0;
             panel.positions[lane] = offset + query / group - slots.begin;
         }
-        pack_panel(rows, panel.lanes, op.head_dim, query_scale(op), queries + p * depth * PANEL);
+        pack_panel(rows, panel.lanes, op.head_dim, queries + p * depth * PANEL);
         Range oldest = visible_slots(op, offset + begin / group);
         Range newest = visible_slots(op, offset + (begin + panel.lanes - 1) / group);
         panel.slots = {oldest.begin, newest.end};
@@ -88,7 +89,7 @@ void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, I
         Index end = min(start + BLOCK_KEYS, slots.end);
         for (Index j = 0; j < round_up(end - start, PANEL_ROWS); j++) {
             Index slot = min(start + j, end - 1);
-            to_floats(head<T>(op.keys, b, slot, kv_head), keys + j * depth, op.head_dim);
+            to_words(head<T>(op.keys, b, slot, kv_head), keys + j * depth, op.head_dim);
             to_floats(head<T>(op.values, b, slot, kv_head), values + j * depth, op.head_dim);
         }
         for (Index p = 0; p < panel_count; p++) {
@@ -97,12 +98,12 @@ void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, I
             if (seen <= 0 || end <= panel.slots.begin) continue;
             float *panel_queries = queries + p * depth * PANEL, *panel_sums = sums + p * depth * PANEL;
             for (Index j = 0; j < seen; j += PANEL_ROWS)
-                panel_tile(keys + j * depth, depth, 1, panel_queries, panel.lanes, op.head_dim, scores + j * PANEL,
-                           false);
+                panel_tile<T>(keys + j * depth, depth, 1, panel_queries, panel.lanes, count_words<T>(op.head_dim),
+                              scores + j * PANEL, false);
             bool masked = start < panel.common_slots.begin || start + seen > panel.common_slots.end;
             weigh_panel(op, panel, scores, start - slots.begin, seen, masked, panel_sums);
-            for (Index i = 0; i < op.head_dim; i += PANEL_ROWS)
-                panel_tile(values + i, 1, depth, scores, panel.lanes, seen, panel_sums + i * PANEL, true);
+            for (Index i = 0; i < op.head_dim; i += PANEL_ROWS)  // in floats: pairs would round the weights
+                panel_tile<float>(values + i, 1, depth, scores, panel.lanes, seen, panel_sums + i * PANEL, true);
         }
     }
 

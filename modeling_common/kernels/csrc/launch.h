@@ -80,3 +80,4 @@ static_assert(sizeof(Launch) == 256, "library.py pads launches to this size");
 Status run_portable(const Launch* launches, Index count, int threads);
 Status run_avx2(const Launch* launches, Index count, int threads);
 Status run_avx512(const Launch* launches, Index count, int threads);
+Status run_avx512_bf16(const Launch* launches, Index count, int threads);

@@ -18,7 +18,7 @@ template <class T> void stream_weights(const Linear& op, const Team& team) {
     Index depth = round_up(op.inputs, RUN), sums_stride = 4 * quarter;
     float* x = team.own;                                                       // (tokens, depth)
     float* sums = team.shared + op.tokens * (share.begin + 4 * team.thread);  // (tokens, quarter, 4)
-    for (Index t = 0; t < op.tokens; t++) to_runs(row<T>(op.x, t), x + t * depth, op.inputs, 1.f);
+    for (Index t = 0; t < op.tokens; t++) to_runs(row<T>(op.x, t), x + t * depth, op.inputs);
 
     // A row takes several passes when there are more tokens than a tile holds. They share the next row's fetch.
     Index passes = ceil_div(op.tokens, DOT_TOKENS), row_bytes = op.inputs * sizeof(T);
@@ -44,26 +44,26 @@ template <class T> void stream_weights(const Linear& op, const Team& team) {
 
 // Some of the outputs, for the `tokens` that are in the team's panels.
 template <class T> void multiply_block(const Linear& op, const Team& team, T* out, Index tokens, Range features) {
-    Index outputs = features.end - features.begin, padded_inputs = round_up(op.inputs, RUN);
+    Index outputs = features.end - features.begin, panel_depth = round_up(op.inputs, RUN) / PER_WORD<T>;
     float* weights = team.own;                            // (BLOCK_OUTPUTS, BLOCK_DEPTH)
     float* sums = weights + BLOCK_OUTPUTS * BLOCK_DEPTH;  // (panels, BLOCK_OUTPUTS, PANEL)
     const T* block = (T*)op.weight + features.begin * op.inputs;
-    for (Index i = 0; i < op.inputs; i += BLOCK_DEPTH) {
-        Index depth = min(BLOCK_DEPTH, op.inputs - i);
+    for (Index i = 0, word = 0; i < op.inputs; i += BLOCK_DEPTH * PER_WORD<T>, word += BLOCK_DEPTH) {
+        Index inputs = min(BLOCK_DEPTH * PER_WORD<T>, op.inputs - i), depth = count_words<T>(inputs);
         for (Index n = 0; n < round_up(outputs, PANEL_ROWS); n++)
-            to_floats(block + min(n, outputs - 1) * op.inputs + i, weights + n * BLOCK_DEPTH, depth);
+            to_words(block + min(n, outputs - 1) * op.inputs + i, weights + n * BLOCK_DEPTH, inputs);
         for (Index t = 0; t < tokens; t += PANEL) {
-            const float* panel = team.shared + t * padded_inputs + i * PANEL;
+            const float* panel = team.shared + t * panel_depth + word * PANEL;
             const float* next_panel =
-                t + PANEL < tokens ? panel + PANEL * padded_inputs : team.shared + (i + depth) * PANEL;
+                t + PANEL < tokens ? panel + PANEL * panel_depth : team.shared + (word + depth) * PANEL;
             for (Index n = 0; n < outputs; n += PANEL_ROWS) {
                 // Each tile fetches its share of the next panel, and the first panel's tiles the next weights.
                 constexpr Index SHARE = BLOCK_DEPTH * PANEL / BLOCK_OUTPUTS;
                 prefetch_to_l2(next_panel + n * SHARE, PANEL_ROWS * SHARE * sizeof(float));
                 for (Index r = 0; t == 0 && r < PANEL_ROWS; r++)
-                    prefetch_to_l2(block + (n + r) * op.inputs + i + depth, BLOCK_DEPTH * sizeof(T));
-                panel_tile(weights + n * BLOCK_DEPTH, BLOCK_DEPTH, 1, panel, tokens - t, depth,
-                           sums + t * BLOCK_OUTPUTS + n * PANEL, i > 0);
+                    prefetch_to_l2(block + (n + r) * op.inputs + i + inputs, inputs * sizeof(T));
+                panel_tile<T>(weights + n * BLOCK_DEPTH, BLOCK_DEPTH, 1, panel, tokens - t, depth,
+                              sums + t * BLOCK_OUTPUTS + n * PANEL, i > 0);
             }
         }
     }
@@ -75,10 +75,10 @@ template <class T> void multiply_block(const Linear& op, const Team& team, T* ou
     }
 }
 
-// Bound by arithmetic. The tokens are packed into panels, and the weight is widened a small block at a time.
+// Bound by arithmetic. The tokens are packed into panels, and the weight is copied a small block at a time.
 template <class T> void multiply_panels(const Linear& op, const Team& team) {
     Index blocks = round_up(ceil_div(op.outputs, BLOCK_OUTPUTS), team.size);  // the same number for each thread
-    Index block = round_up(ceil_div(op.outputs, blocks), LANES), depth = round_up(op.inputs, RUN);
+    Index block = round_up(ceil_div(op.outputs, blocks), LANES), depth = round_up(op.inputs, RUN) / PER_WORD<T>;
     for (Index start = 0; start < op.tokens; start += BLOCK_TOKENS) {
         Index tokens = min(BLOCK_TOKENS, op.tokens - start);
         if (start) team.barrier();
@@ -86,7 +86,7 @@ template <class T> void multiply_panels(const Linear& op, const Team& team) {
         for (Index t = panels.begin * PANEL; t < panels.end * PANEL; t += PANEL) {
             T* rows[PANEL];
             for (Index lane = 0; lane < PANEL; lane++) rows[lane] = row<T>(op.x, start + t + lane);
-            pack_panel(rows, min(PANEL, tokens - t), op.inputs, 1.f, team.shared + t * depth);
+            pack_panel(rows, min(PANEL, tokens - t), op.inputs, team.shared + t * depth);
         }
         team.barrier();
         for (Index first; (first = team.take_task() * block) < op.outputs;)

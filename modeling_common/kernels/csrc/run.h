@@ -4,6 +4,8 @@
 namespace {
 
 #include "simd.h"
+#include "words.h"
+
 #include "team.h"
 #include "tiles.h"
 

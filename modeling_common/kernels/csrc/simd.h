@@ -1,4 +1,4 @@
-// Vectors of LANES floats, and the three storage types. All arithmetic is in float32.
+// Vectors of LANES floats, and the three storage types. All sums are in float32.
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
@@ -24,7 +24,11 @@ template <class V> INLINE V read(const void* from) {
 }
 template <class V> INLINE void write(void* to, V value) { memcpy(to, &value, sizeof value); }
 
+#ifdef FA_AVX512
+INLINE Vec splat(float x) { return _mm512_set1_ps(x); }  // keeps every bit, since x may be a pair of bfloat16
+#else
 INLINE Vec splat(float x) { return x - Vec{}; }
+#endif
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 // ---- Loads and stores ----
@@ -116,12 +120,6 @@ template <class T> INLINE Vec load_half(const T* run, int half, Index available)
 template <class T> INLINE Index run_order(Index i) { return i; }
 template <> INLINE Index run_order<BFloat16>(Index i) { return (i & -RUN) + (i & 1) * LANES + (i & (RUN - 1)) / 2; }
 
-template <class T> INLINE void to_runs(const T* from, float* to, Index count, float scale) {
-    for (Index i = 0; i < count; i += RUN)
-        UNROLL for (int half = 0; half < 2; half++)
-            store(to + i + half * LANES, load_half(from + i, half, count - i) * scale);
-}
-
 // ---- Across lanes ----
 
 typedef float Four __attribute__((vector_size(16)));
@@ -130,19 +128,6 @@ INLINE Four fold(Vec x) {
     Four sum = {x[0], x[1], x[2], x[3]};
     UNROLL for (int i = 4; i < LANES; i += 4) sum += Four{x[i], x[i + 1], x[i + 2], x[i + 3]};
     return sum;
-}
-
-// Lane i is the sum of x[i]'s lanes.
-INLINE Four sum_each(const Vec (&x)[4]) {
-#ifdef FA_AVX2
-    __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
-    return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
-#else
-    Four a = fold(x[0]), b = fold(x[1]), c = fold(x[2]), d = fold(x[3]);
-    Four ab = Four{a[0], b[0], a[1], b[1]} + Four{a[2], b[2], a[3], b[3]};
-    Four cd = Four{c[0], d[0], c[1], d[1]} + Four{c[2], d[2], c[3], d[3]};
-    return Four{ab[0], ab[1], cd[0], cd[1]} + Four{ab[2], ab[3], cd[2], cd[3]};
-#endif
 }
 
 INLINE float sum_lanes(Vec x) {
@@ -172,6 +157,20 @@ template <int SIZE = 1> INLINE void transpose(Vec (&x)[LANES]) {
     UNROLL for (int i = 0; i < LANES; i++)
         if (!(i & SIZE)) swap_blocks<SIZE>(x[i], x[i + SIZE], std::make_integer_sequence<int, LANES>{});
     if constexpr (2 * SIZE < LANES) transpose<2 * SIZE>(x);
+}
+
+template <int SIZE> INLINE Vec add_blocks(Vec a, Vec b) {
+    swap_blocks<SIZE>(a, b, std::make_integer_sequence<int, LANES>{});
+    return a + b;
+}
+
+// Lane i is the sum of x[i]'s lanes.
+INLINE Four sum_each(const Vec (&x)[4]) {
+#ifdef FA_AVX2
+    return fold(_mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3])));
+#else
+    return fold(add_blocks<2>(add_blocks<1>(x[0], x[1]), add_blocks<1>(x[2], x[3])));
+#endif
 }
 
 // ---- Functions, to about 2e-7 relative. NaN passes through ----

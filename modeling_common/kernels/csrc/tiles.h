@@ -16,12 +16,12 @@ struct Lookahead { Index distance, step; };
 template <int TOKENS, class T>
 INLINE void dot_run(Vec (&sums)[TOKENS][4], const T* const (&rows)[4], const float* x, Index x_stride, Index i,
                     Index available) {
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLL for (int part = 0; part < RUN_PARTS<T>; part++) {
         Vec inputs[TOKENS];
-        UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = load(x + t * x_stride + i + half * LANES);
+        UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = load(x + t * x_stride + i / PER_WORD<T> + part * LANES);
         UNROLL for (int r = 0; r < 4; r++) {
-            Vec weights = load_half(rows[r] + i, half, available);
-            UNROLL for (int t = 0; t < TOKENS; t++) sums[t][r] += weights * inputs[t];
+            Vec weights = load_part(rows[r] + i, part, available);
+            UNROLL for (int t = 0; t < TOKENS; t++) sums[t][r] = add_products<T>(sums[t][r], weights, inputs[t]);
         }
     }
 }
@@ -49,12 +49,13 @@ INLINE void dot_tile(const T* const (&rows)[4], const float* x, Index tokens, In
 constexpr int PANEL_VECTORS = 3, PANEL = PANEL_VECTORS * LANES, PANEL_ROWS = LANES == 16 ? 8 : 4;
 
 // out[r][token] (+)= sum over i of a[r * row_stride + i * depth_stride] * panel[i][token], for PANEL_ROWS rows.
-template <int VECTORS = PANEL_VECTORS>
+// Both factors hold words of T, and `depth` counts words.
+template <class T, int VECTORS = PANEL_VECTORS>
 INLINE void panel_tile(const float* a, Index row_stride, Index depth_stride, const float* panel, Index tokens,
                        Index depth, float* out, bool accumulate) {
     if constexpr (VECTORS > 1)
         if (tokens <= (VECTORS - 1) * LANES)
-            return panel_tile<VECTORS - 1>(a, row_stride, depth_stride, panel, tokens, depth, out, accumulate);
+            return panel_tile<T, VECTORS - 1>(a, row_stride, depth_stride, panel, tokens, depth, out, accumulate);
     Vec sums[PANEL_ROWS][VECTORS];
     UNROLL for (int r = 0; r < PANEL_ROWS; r++)
         UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = accumulate ? load(out + r * PANEL + v * LANES) : Vec{};
@@ -63,21 +64,22 @@ INLINE void panel_tile(const float* a, Index row_stride, Index depth_stride, con
         UNROLL for (int v = 0; v < VECTORS; v++) inputs[v] = load(panel + v * LANES);
         UNROLL for (int r = 0; r < PANEL_ROWS; r++) {
             Vec factor = splat(a[r * row_stride]);
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += factor * inputs[v];
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = add_products<T>(sums[r][v], factor, inputs[v]);
         }
     }
     UNROLL for (int r = 0; r < PANEL_ROWS; r++)
         UNROLL for (int v = 0; v < VECTORS; v++) store(out + r * PANEL + v * LANES, sums[r][v]);
 }
 
-// panel[i][token] = scale * rows[token][i]. Spare lanes of the last vector repeat the last token.
-template <class T> void pack_panel(T* const* rows, Index tokens, Index depth, float scale, float* panel) {
+// panel[i][token] = word i of rows[token]. Spare lanes of the last vector repeat the last token.
+template <class T> void pack_panel(T* const* rows, Index tokens, Index depth, float* panel) {
     for (Index first = 0; first < tokens; first += LANES)
-        for (Index i = 0; i < depth; i += LANES) {
+        for (Index i = 0; i < depth; i += LANES * PER_WORD<T>) {
             Vec block[LANES];
-            UNROLL for (int t = 0; t < LANES; t++) block[t] = load(rows[min(first + t, tokens - 1)] + i, depth - i);
+            UNROLL for (int t = 0; t < LANES; t++)
+                block[t] = load_words(rows[min(first + t, tokens - 1)] + i, depth - i);
             transpose(block);
-            UNROLL for (int r = 0; r < LANES; r++) store(panel + (i + r) * PANEL + first, block[r] * scale);
+            UNROLL for (int r = 0; r < LANES; r++) store(panel + (i / PER_WORD<T> + r) * PANEL + first, block[r]);
         }
 }
 
