@@ -70,8 +70,7 @@ INLINE void add_values(Tile<T> values, Index i, Index available, const float* we
         UNROLL for (int v = 0; v < 2 * RUNS; v++) tile[h][v] = load(sums + h * sums_stride + i + v * LANES);
     for (Index j = 0; j < count; j++) {
         const T* value = values[j] + i;
-        UNROLL for (unsigned line = 0; line < RUNS * RUN * sizeof(T); line += 64)
-            __builtin_prefetch((const char*)value + ahead + line);
+        prefetch_to_l2((const char*)value + ahead, RUNS * RUN * sizeof(T));
         Vec factors[HEADS];
         UNROLL for (int h = 0; h < HEADS; h++) factors[h] = splat(weights[h * KEY_TILE + j]);
         UNROLL for (int v = 0; v < 2 * RUNS; v++) {

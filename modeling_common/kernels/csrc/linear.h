@@ -22,7 +22,7 @@ template <class T> void stream_weights(const Linear& op, const Team& team) {
 
     // A row takes several passes when there are more tokens than a tile holds. They share the next row's fetch.
     Index passes = ceil_div(op.tokens, DOT_TOKENS), row_bytes = op.inputs * sizeof(T);
-    Index distance = passes == 1 ? 512 : row_bytes + 256, pass_bytes = row_bytes / passes;
+    Index distance = (passes == 1 ? 0 : row_bytes) + 1024, pass_bytes = row_bytes / passes;
     Index step = ceil_div(RUN * sizeof(T), passes);
     for (Index n = 0; n < quarter; n++) {
         const T* rows[4];

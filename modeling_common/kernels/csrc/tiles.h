@@ -1,6 +1,11 @@
 // The two register tiles that every matrix product here is made of.
 #pragma once
 
+// The second level can have more lines on their way from memory than the first.
+INLINE void prefetch_to_l2(const void* from, Index bytes) {
+    for (Index i = 0; i < bytes; i += 64) __builtin_prefetch((const char*)from + i, 0, 2);
+}
+
 // ---- Few tokens: dot products with four rows that are read straight from memory ----
 
 // Half of the registers hold sums. More would spill some, which costs far more than it saves.
@@ -35,9 +40,7 @@ INLINE void dot_tile(const T* const (&rows)[4], const float* x, Index tokens, In
     Vec sums[TOKENS][4] = {};
     Index x_stride = round_up(depth, RUN), i = 0;
     for (Index offset = ahead.distance; i + RUN <= depth; i += RUN, offset += ahead.step) {
-        UNROLL for (int r = 0; r < 4; r++)
-            UNROLL for (unsigned line = 0; line < RUN * sizeof(T); line += 64)
-                __builtin_prefetch((const char*)rows[r] + offset + line);
+        UNROLL for (int r = 0; r < 4; r++) prefetch_to_l2((const char*)rows[r] + offset, RUN * sizeof(T));
         dot_run(sums, rows, x, x_stride, i, RUN);
     }
     if (i < depth) dot_run(sums, rows, x, x_stride, i, depth - i);
@@ -93,8 +96,4 @@ template <class T> void unpack_panel(const float* panel, Index tokens, Index dep
             UNROLL for (int t = 0; t < LANES; t++)
                 if (first + t < tokens) store(rows[first + t] + i, block[t] + added, depth - i);
         }
-}
-
-INLINE void prefetch_to_l2(const void* from, Index bytes) {
-    for (Index i = 0; i < bytes; i += 64) __builtin_prefetch((const char*)from + i, 0, 2);
 }
