@@ -9,10 +9,13 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
+from unittest import mock
 
 import torch
 
 from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma2Config, MistralConfig, StaticCache
+from fa_models.modeling_common.kernels import library
 from fa_models.scripts.bench.worker import peak_resident_bytes
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,6 +65,22 @@ def compare(unit, settings, repeats=7):
 
 def random_ids(*shape):
     return torch.randint(10, 30000, shape, generator=torch.Generator().manual_seed(0))
+
+
+def kernels():
+    """Each instruction set that the processor has, and each precision on the best one, with a 512-token prompt."""
+    ids, best = random_ids(1, 512), library.SUPPORTED_SETS[-1]
+    dtypes = ("bfloat16", "float16", "float32")
+    models = {dtype: AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype) for dtype in dtypes}
+    pairs = [(name, dtypes[0]) for name in reversed(library.SUPPORTED_SETS)] + [(best, dtype) for dtype in dtypes[1:]]
+
+    def on(name, dtype, rate):
+        with mock.patch.object(library, "_instruction_set", library.SUPPORTED_SETS.index(name)):
+            return rate(models[dtype])
+
+    rates = {"decode": lambda m: 1e3 / step_ms(m, ids, 64), "prefill": lambda m: 512e3 / prefill_ms(m, ids)}
+    for phase, rate in rates.items():
+        compare(f"{phase} tokens/s", {", ".join(pair): partial(on, *pair, rate) for pair in pairs})
 
 
 def reserved():
@@ -148,7 +167,7 @@ def one_prefill(implementation, length):
     print(f"  {implementation}, {length} tokens: {(peak_resident_bytes() - before) / 2**20:.0f} MiB")
 
 
-CHECKS = {check.__name__: check for check in (reserved, window, ragged, lookup, sampling, cap, memory)}
+CHECKS = {check.__name__: check for check in (kernels, reserved, window, ragged, lookup, sampling, cap, memory)}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one-prefill"]:
