@@ -1,12 +1,14 @@
 """Each kernel against a float64 reference, over seeded random shapes, strides and thread counts."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from fa_models.modeling_common.kernels import ops
+from fa_models.modeling_common.kernels import library, ops
+from fa_models.modeling_common.layers import Linear
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -47,6 +49,18 @@ def test_linear(kernels, dtype):
         bias = rng.choice([None, draw(rng, dtype, outputs)])
         exact = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
         assert_rounded_once(ops.linear(x, weight, bias), exact)
+
+
+@pytest.mark.parametrize("has_matrix_units", [False, True])
+@pytest.mark.parametrize("tokens", [15, 16])
+@torch.no_grad()
+def test_only_matrix_units_take_large_bfloat16_products_from_the_kernel(monkeypatch, has_matrix_units, tokens, dtype):
+    monkeypatch.setattr(library, "HAS_MATRIX_UNITS", has_matrix_units)
+    monkeypatch.setattr(ops, "linear", kernel := mock.Mock(wraps=ops.linear))
+    torch.manual_seed(0)
+    layer, x = Linear(40, 9).to(dtype), torch.randn(tokens, 40).to(dtype)
+    assert_rounded_once(layer(x), F.linear(x.double(), layer.weight.double()))
+    assert kernel.called != (has_matrix_units and tokens == 16 and dtype is torch.bfloat16)
 
 
 def test_rms_norm(kernels, dtype):
