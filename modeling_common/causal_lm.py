@@ -20,7 +20,7 @@ from .config import ModelConfig
 from .generation import replay
 from .generation.config import GenerationConfig
 from .generation.generate import generate
-from .graphs import Checks
+from .graphs import Checks, is_exporting
 from .inputs import IGNORED_LABEL, check_inputs, check_position_ids, checked_token_ids
 from .layers import Linear
 from .outputs import CausalLMOutput
@@ -113,7 +113,7 @@ class CausalLM(nn.Module):
             loss = None if labels is None else _next_token_loss(logits, labels)
             chunk.commit(input_ids, hidden)
 
-        if cache is not None and not torch.compiler.is_exporting():
+        if cache is not None and not is_exporting():
             cache.note_writer(self.identity, checks.in_graph)
         output = CausalLMOutput.of(
             loss=loss,

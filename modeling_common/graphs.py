@@ -15,6 +15,11 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`. The flag behind it is not."""
+    return torch.compiler._is_exporting_flag
+
+
 @contextmanager
 def prechecked() -> Iterator[None]:
     """For `generate`'s recorded steps: it has checked up front all that a forward would."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import limits, spellings
-from .graphs import Checks
+from .graphs import Checks, is_exporting
 
 if TYPE_CHECKING:
     from .causal_lm import CausalLM
@@ -101,7 +101,7 @@ def check_position_ids(
     limits.require_instance("position_ids", position_ids, Tensor)
     if position_ids.dim() != 2 or position_ids.shape[1] != shape[1] or len(position_ids) not in (1, shape[0]):
         raise ValueError(f"position_ids has shape {tuple(position_ids.shape)}, not {shape}.")
-    if largest_step is not None and not torch.compiler.is_exporting():  # where `diff` would rule out one token
+    if largest_step is not None and not is_exporting():  # where `diff` would rule out one token
         checks.require(
             lambda: (position_ids.diff() > 0) & (position_ids.diff() <= largest_step),
             lambda: (

@@ -23,6 +23,7 @@ from .checkpoint.weights import EMBEDDING, HEAD
 from .config import ModelConfig
 from .generation.sampling import Sampler
 from .generation.stopping import Stopper, StoppingCriteriaList
+from .graphs import is_exporting
 from .layers import Embedding, Linear
 
 if TYPE_CHECKING:
@@ -210,7 +211,7 @@ def _length(part: slice) -> int:
 def _require_inference(output: Tensor) -> None:
     if output.requires_grad:
         spellings.refuse("A forward with gradients through a split model", "use torch.no_grad(), or load it whole")
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if is_exporting() or torch.jit.is_tracing():
         spellings.refuse("Exporting a split model", "load it without tp_plan or device_mesh")
 
 

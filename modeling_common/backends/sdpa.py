@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..graphs import is_exporting
 from . import eager
 from .interface import AttentionSpec, Backend, Span
 
@@ -21,7 +22,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: Attent
         return _attend_in_blocks(query, keys, values, span, spec)
     tokens, slots = query.shape[1], keys.shape[2]
     is_inference = not (query.requires_grad or keys.requires_grad or values.requires_grad)
-    if spec.softcap is not None and is_inference and not torch.compiler.is_exporting() and tokens > 1:
+    if spec.softcap is not None and is_inference and not is_exporting() and tokens > 1:
         return _capped_blocks(query, keys, values, span.ends, spec.scale, spec.window, spec.softcap)
     # Lengths are unknown and `tokens` may be symbolic: one block over every slot.
     mask = span.once(("mask", spec.window), lambda: eager.visible(span.positions(tokens), 0, slots, spec.window))

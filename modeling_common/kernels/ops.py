@@ -7,6 +7,7 @@ from typing import ParamSpec
 import torch
 from torch import Tensor, nn
 
+from ..graphs import is_exporting
 from . import library
 from .library import Kernel, launch
 
@@ -36,7 +37,7 @@ def serve(*tensors: Tensor | None) -> bool:
 def is_transformed() -> bool:
     """Export, vmap and forward-mode gradients understand only torch's own operators."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return is_exporting()
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
