@@ -2,14 +2,6 @@
 #define FA_AVX512
 #define FA_LANES 16
 #define FA_RUN run_avx512
-#include "system.h"
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx2,fma,f16c"))), apply_to = function)
-#include "run.h"
-#pragma clang attribute pop
-#else
-#pragma GCC target("avx512f,avx512dq,avx2,fma,f16c")
-#include "run.h"
-#endif
+#define FA_TARGET "avx512f,avx512dq,avx2,fma,f16c"
+#include "run_on_target.h"
 #endif

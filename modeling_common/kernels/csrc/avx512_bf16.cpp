@@ -3,14 +3,6 @@
 #define FA_BF16_PAIRS
 #define FA_LANES 16
 #define FA_RUN run_avx512_bf16
-#include "system.h"
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512bf16,avx512f,avx512dq,avx2,fma,f16c"))), apply_to = function)
-#include "run.h"
-#pragma clang attribute pop
-#else
-#pragma GCC target("avx512bf16,avx512f,avx512dq,avx2,fma,f16c")
-#include "run.h"
-#endif
+#define FA_TARGET "avx512bf16,avx512f,avx512dq,avx2,fma,f16c"
+#include "run_on_target.h"
 #endif

@@ -48,8 +48,9 @@ template <class T> void multiply_block(const Linear& op, const Team& team, T* ou
     float* weights = team.own;                            // (BLOCK_OUTPUTS, BLOCK_DEPTH)
     float* sums = weights + BLOCK_OUTPUTS * BLOCK_DEPTH;  // (panels, BLOCK_OUTPUTS, PANEL)
     const T* block = (T*)op.weight + features.begin * op.inputs;
-    for (Index i = 0, word = 0; i < op.inputs; i += BLOCK_DEPTH * PER_WORD<T>, word += BLOCK_DEPTH) {
-        Index inputs = min(BLOCK_DEPTH * PER_WORD<T>, op.inputs - i), depth = count_words<T>(inputs);
+    for (Index i = 0; i < op.inputs; i += BLOCK_DEPTH * PER_WORD<T>) {
+        Index inputs = min(BLOCK_DEPTH * PER_WORD<T>, op.inputs - i);
+        Index word = count_words<T>(i), depth = count_words<T>(inputs);
         for (Index n = 0; n < round_up(outputs, PANEL_ROWS); n++)
             to_words(block + min(n, outputs - 1) * op.inputs + i, weights + n * BLOCK_DEPTH, inputs);
         for (Index t = 0; t < tokens; t += PANEL) {

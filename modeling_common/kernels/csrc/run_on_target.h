@@ -1,0 +1,15 @@
+// Compiles run.h, and nothing else, for the processor features that FA_TARGET names.
+#pragma once
+#include "system.h"
+
+#define PRAGMA_TEXT(text) _Pragma(#text)
+#define PRAGMA(text) PRAGMA_TEXT(text)  // expands FA_TARGET, which a plain #pragma would not
+
+#ifdef __clang__
+PRAGMA(clang attribute push(__attribute__((target(FA_TARGET))), apply_to = function))
+#include "run.h"
+#pragma clang attribute pop
+#else
+PRAGMA(GCC target(FA_TARGET))
+#include "run.h"
+#endif
