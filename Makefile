@@ -48,5 +48,5 @@ bench:
 
 clean:
 	rm -rf .venv .venv-overlay build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
-	rm -f modeling_common/kernels/_native*.so
+	rm -f modeling_common/kernels/cpu/_native*.so
 	find models modeling_common scripts tests -name __pycache__ -prune -exec rm -rf {} +

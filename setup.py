@@ -12,9 +12,9 @@ FOLDERS = {
 
 # A plain shared library, loaded with ctypes: it includes neither torch's headers nor Python's.
 CPU_KERNELS = Extension(
-    "fa_models.modeling_common.kernels._native",
-    sources=sorted(glob("modeling_common/kernels/csrc/*.cpp")),
-    depends=sorted(glob("modeling_common/kernels/csrc/*.h")),
+    "fa_models.modeling_common.kernels.cpu._native",
+    sources=sorted(glob("modeling_common/kernels/cpu/csrc/*.cpp")),
+    depends=sorted(glob("modeling_common/kernels/cpu/csrc/*.h")),
     extra_compile_args=["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=fast", "-fno-wrapv"],
     extra_link_args=["-fopenmp"],
     optional=True,  # without a compiler, torch's operators take over

@@ -13,7 +13,7 @@ import venv
 from pathlib import Path
 
 SOURCE_FOLDERS = ("models", "modeling_common", "scripts")
-KERNELS = Path("modeling_common/kernels")
+KERNELS = Path("modeling_common/kernels/cpu")
 PREBUILT_FLASH_ATTN = "flash-attn==2.8.3.post1+cu.{cuda}.torch.{torch}"
 PREBUILT_INDEX = "https://wheels.astral.sh/simple/cu{cuda}/"
 PYTHON_ONLY_FLASH_ATTN = "flash-attn==2.8.3.post2"

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma2Config, MistralConfig, StaticCache
-from fa_models.modeling_common.kernels import library
+from fa_models.modeling_common.kernels.cpu import library
 from fa_models.scripts.bench.worker import peak_resident_bytes
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from .backends import eager, sdpa
 from .backends.interface import AttentionSpec
-from .cache import PADDING
-from .chunk import Chunk
-from .kernels import ops
+from .kernels import dispatch
+from .padded.cache import PADDING
+from .padded.chunk import Chunk
+from .support.torch_internals import is_transformed
 
 __all__ = ["AttentionSpec", "Chunk", "attend"]
 
@@ -26,7 +27,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, chunk: Chunk, spec: Attent
     query = _cast(query if padding is None else padding.align(query), keys.dtype)
 
     backend = chunk.backend
-    if backend.is_flash and _needs_standard_operators(query, keys, values):
+    if not backend.is_differentiable and _needs_standard_operators(query, keys, values):
         backend = sdpa.BACKEND
     out = backend.attend(query, keys, values, chunk.span, spec)
     if chunk.attentions is not None:
@@ -39,7 +40,7 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _needs_standard_operators(*tensors: Tensor) -> bool:
-    return any(tensor.requires_grad for tensor in tensors) or ops.is_transformed()
+    return any(tensor.requires_grad for tensor in tensors) or is_transformed()
 
 
 def _store(key: Tensor, value: Tensor, chunk: Chunk, layer: int) -> tuple[Tensor, Tensor]:
@@ -47,8 +48,8 @@ def _store(key: Tensor, value: Tensor, chunk: Chunk, layer: int) -> tuple[Tensor
     assert chunk.cache is not None
     buffers = chunk.cache.keys_and_values(layer)
     keys, values = (buffer if len(buffer) == chunk.batch else buffer[: chunk.batch] for buffer in buffers)
-    if ops.serve(key, value, keys) and not ops.is_traced():
-        ops.store(key, value, keys, values, chunk.span.ends, chunk.counts)
+    if (kernels := dispatch.kernels_for(key, value, keys)) is not None and not dispatch.is_traced():
+        kernels.store(key, value, keys, values, chunk.span.ends, None, chunk.counts)
         return keys, values
 
     rows, slots, is_stored = chunk.span.once("slots", lambda: _destinations(chunk, keys.shape[2]))

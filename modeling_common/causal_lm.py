@@ -10,23 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import masks, spellings
 from .backends.interface import Backend, Needs
 from .backends.selection import choose_backend
-from .cache import DynamicCache, StaticCache, require_cache
 from .checkpoint import loading, saving
-from .chunk import Chunk
 from .config import ModelConfig
-from .generation import replay
-from .generation.config import GenerationConfig
+from .engine.settings import GenerationConfig
 from .generation.generate import generate
-from .graphs import Checks, is_exporting
-from .inputs import IGNORED_LABEL, check_inputs, check_position_ids, checked_token_ids
 from .layers import Linear
-from .outputs import CausalLMOutput
-from .padding import Padding
-from .plain import is_plain
-from .rope import Rope
+from .padded import masks
+from .padded.cache import DynamicCache, StaticCache, require_cache
+from .padded.chunk import Chunk
+from .padded.inputs import IGNORED_LABEL, check_inputs, check_position_ids, checked_token_ids
+from .padded.outputs import CausalLMOutput
+from .padded.padding import Padding
+from .rope.rotation import Rope
+from .step import replay
+from .step.plain import is_plain
+from .support import aliases, validation
+from .support.torch_internals import is_exporting
+from .support.value_checks import Checks
 
 Model = TypeVar("Model", bound="CausalLM")
 
@@ -78,7 +80,7 @@ class CausalLM(nn.Module):
         **unsupported: Any,
     ) -> Any:
         """Logits for (batch, tokens) inputs. A padding position carries those of the last real token before it."""
-        cache = spellings.either(past_key_values=past_key_values, cache=cache)
+        cache = aliases.either(past_key_values=past_key_values, cache=cache)
         if cache is not None:
             require_cache(cache)
         elif use_cache:
@@ -220,7 +222,7 @@ class CausalLM(nn.Module):
         self, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB", safe_serialization: bool = True
     ) -> None:
         if not safe_serialization:
-            spellings.refuse("safe_serialization=False", "weights are saved as safetensors")
+            validation.refuse("safe_serialization=False", "weights are saved as safetensors")
         saving.save_pretrained(self, folder, max_shard_size)
 
     # ---- As in transformers ----

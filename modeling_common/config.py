@@ -12,8 +12,9 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from . import limits, rope, spellings
-from .checkpoint.source import Source, read_json
+from .files.source import Source, read_json
+from .rope import frequencies
+from .support import aliases, validation
 
 Config = TypeVar("Config", bound="ModelConfig")
 LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -58,15 +59,15 @@ class ModelConfig:
         if model_type not in (self.model_type, *self.other_model_types):
             raise ValueError(f"This is a {model_type} config, not a {self.model_type} one. Use the Auto classes.")
         if values.get("quantization_config"):
-            spellings.refuse("A quantised checkpoint (quantization_config)", spellings.QUANTISE)
+            validation.refuse("A quantised checkpoint (quantization_config)", aliases.QUANTISE)
         self._name_or_path = ""
         self._tensor_parallel_size = 1
         vars(self).update({field.name: field.default for field in dataclasses.fields(self)})
-        vars(self).update(copy.deepcopy(spellings.config_fields(values)))
-        self.dtype = spellings.parse_dtype(self.dtype)
+        vars(self).update(copy.deepcopy(aliases.config_fields(values)))
+        self.dtype = aliases.parse_dtype(self.dtype)
         self._attn_implementation: str | None = None  # a caller may set it before loading; a file's is ignored
         for name in SIZES:
-            limits.require_int(name, getattr(self, name))
+            validation.require_int(name, getattr(self, name))
         if self.num_key_value_heads is None:
             self.num_key_value_heads = self.num_attention_heads
         if self.head_dim is None:
@@ -78,7 +79,7 @@ class ModelConfig:
 
     def __setattr__(self, name: str, value: Any) -> None:
         # An assignment in another spelling must reach the field that the model reads.
-        vars(self).update(spellings.config_fields({name: value}))
+        vars(self).update(aliases.config_fields({name: value}))
 
     @property
     def layer_windows(self) -> list[int | None]:
@@ -106,7 +107,7 @@ class ModelConfig:
     def windows_of(self, window: int | None, layer_types: list[str] | None) -> list[int | None]:
         """`layer_windows` for a family with a sliding window. Without `layer_types`, every layer slides."""
         if window is not None:
-            limits.require_int("sliding_window", window)
+            validation.require_int("sliding_window", window)
         if layer_types is None:
             return [window] * self.num_hidden_layers
         is_list = isinstance(layer_types, list | tuple) and len(layer_types) == self.num_hidden_layers
@@ -120,15 +121,15 @@ class ModelConfig:
     def validate(self) -> None:
         self.__post_init__()
         for name in (*SIZES, "num_key_value_heads", "head_dim", "max_position_embeddings"):
-            limits.require_int(name, getattr(self, name))
+            validation.require_int(name, getattr(self, name))
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.name in POSITIVE or (field.name in CAPS and value is not None):
-                limits.require_positive(field.name, value)
+                validation.require_positive(field.name, value)
             if field.type is bool and value not in (True, False, None):  # the string "false" would count as true
                 raise ValueError(f"{field.name} must be true or false, not {value!r}.")
         if getattr(self, "use_bidirectional_attention", False):
-            spellings.refuse("use_bidirectional_attention", "attention here is always causal")
+            validation.refuse("use_bidirectional_attention", "attention here is always causal")
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_key_value_heads ({self.num_key_value_heads}) must divide "
@@ -136,7 +137,7 @@ class ModelConfig:
             )
         self._validate_size()
         self.layer_windows  # noqa: B018  (reading it checks it)
-        rope.validate(self)
+        frequencies.validate(self)
 
     def _validate_size(self) -> None:
         attention = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
@@ -144,21 +145,21 @@ class ModelConfig:
         layers = self.num_hidden_layers * (attention + 3 * self.intermediate_size)
         parameters = self.hidden_size * (tables * self.vocab_size + layers)
         for name, value, limit in (
-            ("num_hidden_layers", self.num_hidden_layers, limits.MAX_LAYERS),
-            ("head_dim", self.head_dim, limits.MAX_HEAD_DIM),
-            ("The number of parameters", parameters, limits.MAX_PARAMETERS),
+            ("num_hidden_layers", self.num_hidden_layers, validation.MAX_LAYERS),
+            ("head_dim", self.head_dim, validation.MAX_HEAD_DIM),
+            ("The number of parameters", parameters, validation.MAX_PARAMETERS),
         ):
             if value > limit:
-                needed = limits.describe_bytes(parameters * (self.dtype or torch.float32).itemsize)
+                needed = validation.describe_bytes(parameters * (self.dtype or torch.float32).itemsize)
                 raise ValueError(f"{name} is {value:,}, past the limit of {limit:,}. The weights would need {needed}.")
 
     @classmethod
     def from_dict(cls: type[Config], values: dict[str, Any], **overrides: Any) -> Config:
         known = {*(field.name for field in dataclasses.fields(cls)), *values}
-        overrides = spellings.config_fields(overrides)
+        overrides = aliases.config_fields(overrides)
         for name in overrides.keys() - known:
-            spellings.refuse_unknown(cls.__name__, name, known)
-        return cls(**{**spellings.config_fields(values), **overrides})
+            validation.refuse_unknown(cls.__name__, name, known)
+        return cls(**{**aliases.config_fields(values), **overrides})
 
     @classmethod
     def from_pretrained(cls: type[Config], name_or_path: str | os.PathLike[str], **options: Any) -> Config:

@@ -1,10 +1,14 @@
-"""The layers that model files are built from. Each takes a native CPU kernel when that loses nothing."""
+"""The layers that model files are built from. Each takes one of this project's kernels when that loses nothing."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kernels import library, ops
+from .backends.interface import soft_cap
+from .kernels import dispatch
+from .kernels.cpu import library
+
+__all__ = ["Embedding", "Gate", "Linear", "RMSNorm", "soft_cap"]
 
 FEW_TOKENS = 15  # up to here a linear layer is bound by memory, not arithmetic
 
@@ -29,13 +33,14 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if ops.serve(x, weight, bias) and not _torch_multiplies_faster(x):
-            return ops.linear(x, weight, bias)
+        if (kernels := dispatch.kernels_for(x, weight, bias)) is not None and not _torch_multiplies_faster(x):
+            return kernels.linear(x, weight, bias)
         return F.linear(x, weight, bias)
 
 
 def _torch_multiplies_faster(x: Tensor) -> bool:
-    return library.HAS_MATRIX_UNITS and x.dtype is torch.bfloat16 and x.numel() > FEW_TOKENS * x.shape[-1]
+    has_matrix_units = x.is_cpu and library.HAS_MATRIX_UNITS
+    return has_matrix_units and x.dtype is torch.bfloat16 and x.numel() > FEW_TOKENS * x.shape[-1]
 
 
 class Embedding(nn.Embedding):
@@ -71,8 +76,8 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if ops.serve(x, weight):
-            return ops.rms_norm(x, weight, self.eps, self.weight_offset)
+        if (kernels := dispatch.kernels_for(x, weight)) is not None:
+            return kernels.rms_norm(x, weight, self.eps, self.weight_offset)
         if not self.weight_offset:
             return F.rms_norm(x, weight.shape, eps=self.eps) * weight
         wide = torch.promote_types(x.dtype, torch.float32)  # in 16 bits the sum would lose the weight's low bits
@@ -89,12 +94,8 @@ class Gate(nn.Module):
         self.activation = ACTIVATIONS[activation]
 
     def forward(self, gates: Tensor, values: Tensor) -> Tensor:
-        if self.activation in ops.ACTIVATIONS and ops.serve(gates, values):
-            return ops.gate(gates, values, self.activation)
+        if self.activation in dispatch.ACTIVATIONS and (kernels := dispatch.kernels_for(gates, values)) is not None:
+            return kernels.gate(gates, values, self.activation)
         if self.activation == "gelu_tanh":
             return F.gelu(gates, approximate="tanh") * values
         return getattr(F, self.activation)(gates) * values
-
-
-def soft_cap(x: Tensor, cap: float | None) -> Tensor:
-    return x if cap is None else torch.tanh(x / cap) * cap

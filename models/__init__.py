@@ -5,10 +5,10 @@ from .cache_utils import DynamicCache, HybridCache, SlidingWindowCache, StaticCa
 from .gemma2 import Gemma2Config, Gemma2ForCausalLM
 from .llama import LlamaConfig, LlamaForCausalLM
 from .mistral import MistralConfig, MistralForCausalLM
+from .modeling_common.engine.sampling import LogitsProcessor, LogitsProcessorList, set_seed
+from .modeling_common.engine.settings import GenerationConfig
+from .modeling_common.engine.stopping import StoppingCriteria, StoppingCriteriaList
 from .modeling_common.export.program import export
-from .modeling_common.generation.config import GenerationConfig
-from .modeling_common.generation.sampling import LogitsProcessor, LogitsProcessorList, set_seed
-from .modeling_common.generation.stopping import StoppingCriteria, StoppingCriteriaList
 from .modeling_common.text.streamers import TextIteratorStreamer, TextStreamer
 from .modeling_common.text.tokenizer import AutoTokenizer
 from .phi3 import Phi3Config, Phi3ForCausalLM

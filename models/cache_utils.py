@@ -1,6 +1,6 @@
 """The caches, where transformers scripts look for them."""
 
-from .modeling_common.cache import DynamicCache, StaticCache
+from .modeling_common.padded.cache import DynamicCache, StaticCache
 
 # One cache serves every mix of full and sliding layers.
 HybridCache = SlidingWindowCache = StaticCache

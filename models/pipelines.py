@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .auto import AutoModelForCausalLM
-from .modeling_common import limits
-from .modeling_common.checkpoint.source import HUB_OPTIONS
+from .modeling_common.files.source import HUB_OPTIONS
+from .modeling_common.support import validation
 from .modeling_common.text.tokenizer import AutoTokenizer
 
 _LOAD_OPTIONS = ("device", "device_map", "dtype", "torch_dtype", "trust_remote_code", *HUB_OPTIONS)
@@ -61,7 +61,7 @@ class TextGenerationPipeline:
         """Keywords that are not those of `_complete` go to `generate`."""
         options = self.options | options
         batch_size = options.pop("batch_size", None) or 1
-        limits.require_int("batch_size", batch_size, 1)
+        validation.require_int("batch_size", batch_size, 1)
         if not isinstance(text_inputs, Iterable) or isinstance(text_inputs, Mapping):
             raise TypeError("A pipeline takes a string, a list of messages, or a list of either.")
         if isinstance(text_inputs, str):

@@ -13,8 +13,8 @@ import re
 import sys
 from typing import Any
 
-from ..modeling_common.cache import DynamicCache
 from ..modeling_common.causal_lm import CausalLM
+from ..modeling_common.padded.cache import DynamicCache
 from ..modeling_common.text.tokenizer import AutoTokenizer
 from . import options
 from .answer import LiveAnswer, answer_limit, encode_chat

@@ -15,7 +15,7 @@ from ..auto import FAMILIES
 from ..modeling_common.backends import selection
 from ..modeling_common.backends.interface import Needs
 from ..modeling_common.checkpoint.loading import skeleton
-from ..modeling_common.kernels import library
+from ..modeling_common.kernels.cpu import library
 
 PACKAGES = ("fa-models", "torch", "flash-attn", "safetensors", "tokenizers", "huggingface_hub")
 

@@ -18,7 +18,7 @@ from ..modeling_common.export.extra import require_extra
 from ..modeling_common.export.program import ModelWithCache, check_lengths
 from ..modeling_common.export.quantization import SCHEMES
 from ..modeling_common.export.verification import verify
-from ..modeling_common.rope import TABLES
+from ..modeling_common.rope.frequencies import TABLES
 from . import options
 
 

@@ -53,13 +53,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _answer_together(answer: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
-    from ..modeling_common import parallel
+    from ..modeling_common.parallel import ranks
 
-    if parallel.connect(args.device).rank == 0:
+    if ranks.connect(args.device).rank == 0:
         answer(args)
-        parallel.dismiss()
+        ranks.dismiss()
     else:
-        parallel.follow(options.model_loader(args), AutoTokenizer.from_pretrained(args.model))
+        ranks.follow(options.model_loader(args), AutoTokenizer.from_pretrained(args.model))
 
 
 def _answer_prompt(args: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..auto import AutoConfig, AutoModelForCausalLM
 from ..modeling_common.causal_lm import CausalLM
-from ..modeling_common.generation.config import Settings
+from ..modeling_common.engine.settings import Settings
 
 SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "min_p")
 
@@ -48,9 +48,9 @@ def model_loader(args: argparse.Namespace) -> Callable[..., CausalLM]:
 def load_model(args: argparse.Namespace) -> CausalLM:
     if not is_split():
         return model_loader(args)()
-    from ..modeling_common import parallel
+    from ..modeling_common.parallel import ranks
 
-    return parallel.lead(model_loader(args))
+    return ranks.lead(model_loader(args))
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fa_models.modeling_common.backends import flash_package
-from tests import backends, tiny
+from tests import runners, tiny
 
 
 def pytest_configure():
@@ -19,9 +19,9 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device")
 
 
-@pytest.fixture(params=backends.params(backends.ALL))
+@pytest.fixture(params=runners.params(runners.ALL))
 def runner(request):
-    """Each backend in turn: see tests/backends.py."""
+    """Each backend in turn: see tests/runners.py."""
     with request.param.active():
         yield request.param
 

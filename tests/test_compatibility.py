@@ -9,10 +9,10 @@ import transformers
 
 import fa_models
 from fa_models import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache, cache_utils
-from tests import backends, tiny
+from tests import runners, tiny
 
 IDS = torch.tensor([tiny.tokens(8)])
-assert_close = backends.CPU[0].assert_close
+assert_close = runners.CPU[0].assert_close
 
 
 def load(family="llama", **options):
@@ -37,7 +37,7 @@ def expected(family="llama"):
 def test_loading_options(options, dtype):
     model = load(**options)
     assert (model.dtype, model.config.dtype, model.training) == (dtype, dtype, False)
-    backends.Runner("loaded", "", dtype=dtype).assert_close(model(IDS.to(model.device)).logits, expected())
+    runners.Runner("loaded", "", dtype=dtype).assert_close(model(IDS.to(model.device)).logits, expected())
 
 
 def test_config_overrides_as_keywords_or_a_config():
@@ -93,14 +93,14 @@ def test_weights_assigned_to_a_model_built_on_the_meta_device(family):
     assert_close(model(IDS).logits, expected(family))
 
 
-@backends.only(backends.CPU)
+@runners.only(runners.CPU)
 def test_autocast(runner, family):
     model, cache = runner.load(family), DynamicCache()
     with torch.autocast("cpu", torch.bfloat16):
         outputs = model(IDS).logits, torch.cat([model(ids, cache=cache).logits for ids in IDS.split(7, dim=1)], dim=1)
     for logits in outputs:
         assert logits.dtype == torch.bfloat16
-        backends.Runner("autocast", "", dtype=torch.bfloat16).assert_close(logits, expected(family))
+        runners.Runner("autocast", "", dtype=torch.bfloat16).assert_close(logits, expected(family))
 
 
 def test_none_means_unset():

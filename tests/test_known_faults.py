@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fa_models import AutoConfig, AutoModelForCausalLM, LlamaConfig
-from fa_models.modeling_common.rope import frequencies_of
-from tests import backends, published, tiny
+from fa_models.modeling_common.rope.frequencies import frequencies_of
+from tests import published, runners, tiny
 
 
 @pytest.mark.parametrize("capacity", [8, 9, 64])
@@ -46,10 +46,10 @@ def test_reset_clears_slots_that_are_not_finite(runner, family):
         runner.assert_close(logits[i, -len(row) :], tiny.reference(family, row))
 
 
-@pytest.mark.parametrize("dtype", backends.HALF_TOLERANCE, ids=str)
-@pytest.mark.parametrize("implementation", [backends.FLASH, "sdpa", "eager"])
+@pytest.mark.parametrize("dtype", runners.HALF_TOLERANCE, ids=str)
+@pytest.mark.parametrize("implementation", [runners.FLASH, "sdpa", "eager"])
 def test_left_padding_makes_no_nan_in_half_precision(family, implementation, dtype):
-    runner, rows = backends.Runner("half", implementation, dtype=dtype), [tiny.tokens(6), tiny.tokens(1, seed=1)]
+    runner, rows = runners.Runner("half", implementation, dtype=dtype), [tiny.tokens(6), tiny.tokens(1, seed=1)]
     model = runner.load(family)
     cache = runner.cache(model, batch=2)
     for options in ({}, {"past_key_values": cache}):
@@ -75,7 +75,7 @@ def test_bfloat16_is_kept_and_an_overflow_in_float16_is_reported(tmp_path):
 
 
 def test_an_idle_window_does_not_size_the_cache():
-    runner = backends.CPU[0]
+    runner = runners.CPU[0]
     cache = runner.cache(runner.load("phi3", sliding_window=262144), length=32)
     assert {buffer.shape[2] for buffer in cache.layers.buffers()} == {32}
 

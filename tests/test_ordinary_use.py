@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from fa_models import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
-from tests import backends, tiny
+from tests import runners, tiny
 
 TOKENS = tiny.tokens(10)
 IDS = torch.tensor([TOKENS])
-FLASH = backends.CPU[0]
+FLASH = runners.CPU[0]
 
 
 class Wrapped(nn.Module):
@@ -51,7 +51,7 @@ def test_position_ids_of_any_strides_and_with_a_mask_in_any_order():
         FLASH.load("llama")(IDS, position_ids=torch.arange(0, 20, 2)[None], use_cache=False)
 
 
-@backends.only(backends.CPU)
+@runners.only(runners.CPU)
 def test_cropping_away_keys_that_are_not_finite(runner):
     model, (ids, mask) = runner.load("llama"), tiny.pad([TOKENS[:9], TOKENS[:3]], "left")
     cache = model(ids, mask, use_cache=True).cache
@@ -87,7 +87,7 @@ def test_a_4d_mask_without_its_diagonal_is_not_taken_for_padding():
 
 def test_compiled_sdpa_holds_no_capped_scores_of_the_length_squared(monkeypatch):
     monkeypatch.setattr("fa_models.modeling_common.backends.sdpa.CPU_BLOCK_ELEMENTS", 2**14)
-    runner, tokens, sizes = backends.CPU[1], tiny.tokens(300), []
+    runner, tokens, sizes = runners.CPU[1], tiny.tokens(300), []
     model = runner.load("gemma2")
 
     def note_sizes(graph, _):

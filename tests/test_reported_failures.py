@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.masking_utils import create_sliding_window_causal_mask
 
 from fa_models import StaticCache
-from tests import backends, tiny
+from tests import runners, tiny
 
-on_flash = backends.only([runner for runner in backends.ALL if runner.implementation == backends.FLASH])
+on_flash = runners.only([runner for runner in runners.ALL if runner.implementation == runners.FLASH])
 
 
 @on_flash
@@ -73,7 +73,7 @@ class LargestAllocation(TorchDispatchMode):
 
 
 def test_decoding_reads_the_cache_in_place_through_flash_attn_with_kvcache(family, monkeypatch):
-    runner, tokens = backends.DOUBLED[0], tiny.tokens(41)
+    runner, tokens = runners.DOUBLED[0], tiny.tokens(41)
     with runner.active():
         import flash_attn
 

@@ -3,25 +3,25 @@
 import torch
 from torch import Tensor
 
-from ..layers import soft_cap
-from .interface import AttentionSpec, Backend, Span
+from .interface import AttentionSpec, Backend, Span, soft_cap
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
     tokens = query.shape[1]
-    filled = max(1, span.bounds(tokens, keys.shape[2])[1])
+    filled = max(1, span.bounds(keys.shape[2])[1])
     mask = visible(span.positions(tokens), 0, filled, spec.window)
-    return attend_masked(query, keys[:, :, :filled], values[:, :, :filled], mask, spec)
+    formula = spec.formula or attend_masked
+    return formula(query, span.rows_of(keys, 0, filled), span.rows_of(values, 0, filled), mask, spec)
 
 
-def visible(positions: Tensor, first_slot: int, end_slot: int, window: int | None) -> Tensor:
-    """(batch, 1, tokens, slots): which slots the queries at `positions` see."""
-    slots, positions = torch.arange(first_slot, end_slot, device=positions.device), positions[:, None, :, None]
-    return slots <= positions if window is None else (slots <= positions) & (slots > positions - window)
+def visible(positions: Tensor, first: int, end: int, window: int | None) -> Tensor:
+    """(rows, 1, tokens, end - first): which of the keys from `first` to `end` the queries at `positions` see."""
+    keys, queries = torch.arange(first, end, device=positions.device), positions[:, None, :, None]
+    return keys <= queries if window is None else (keys <= queries) & (keys > queries - window)
 
 
 def weights(query: Tensor, keys: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    """(batch, heads, tokens, slots)."""
+    """(batch, heads, tokens, length)."""
     batch, tokens, heads, _ = query.shape
     scores = group_heads(query * spec.scale, keys.shape[1]) @ keys.transpose(2, 3)
     scores = scores.view(batch, heads, tokens, -1).to(torch.promote_types(query.dtype, torch.float32))
@@ -29,8 +29,8 @@ def weights(query: Tensor, keys: Tensor, mask: Tensor, spec: AttentionSpec) -> T
 
 
 def attend_masked(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    batch, kv_heads, slots, _ = keys.shape
-    return ungroup_heads(weights(query, keys, mask, spec).view(batch, kv_heads, -1, slots) @ values, query)
+    batch, kv_heads, length, _ = keys.shape
+    return ungroup_heads(weights(query, keys, mask, spec).view(batch, kv_heads, -1, length) @ values, query)
 
 
 def group_heads(query: Tensor, kv_heads: int) -> Tensor:
@@ -43,4 +43,4 @@ def ungroup_heads(out: Tensor, query: Tensor) -> Tensor:
     return out.reshape(batch, heads, tokens, head_dim).transpose(1, 2)
 
 
-BACKEND = Backend("eager", attend)
+BACKEND = Backend("eager", attend, is_differentiable=True, forms_weights=True)

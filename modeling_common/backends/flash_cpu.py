@@ -1,13 +1,13 @@
-"""This project's own flash attention kernel, in kernels/csrc."""
+"""This project's own flash attention kernel, in kernels/cpu/csrc."""
 
 from torch import Tensor
 
-from ..kernels import library, ops
+from ..kernels.cpu import library, ops
 from .interface import AttentionSpec, Backend, Needs, Span
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
-    return ops.attend(query, keys, values, span.ends, spec.scale, spec.window or 0, spec.softcap or 0.0)
+    return ops.attend(query, keys, values, span.ends, span.slots, spec.scale, spec.window or 0, spec.softcap or 0.0)
 
 
 def obstacle(needs: Needs) -> str | None:
@@ -18,4 +18,4 @@ def obstacle(needs: Needs) -> str | None:
     return None
 
 
-BACKEND = Backend(f"flash_cpu_{library.instruction_set()}", attend, obstacle)
+BACKEND = Backend(f"flash_cpu_{library.instruction_set()}", attend, obstacle, follows_lengths=True)

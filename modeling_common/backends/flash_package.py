@@ -19,7 +19,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: Attent
         else:
             window_left = spec.window - 1  # flash-attn doesn't count the query's own key
     call = _operator if torch.compiler.is_compiling() else _with_kvcache
-    return call(query, keys, values, span.ends, starts, spec.scale, window_left, spec.softcap or 0.0)
+    return call(query, keys, values, span.ends, span.slots, starts, spec.scale, window_left, spec.softcap or 0.0)
 
 
 def _with_kvcache(
@@ -27,6 +27,7 @@ def _with_kvcache(
     keys: Tensor,
     values: Tensor,
     ends: Tensor,
+    slots: Tensor | None,
     starts: Tensor | None,
     scale: float,
     left: int,
@@ -39,6 +40,7 @@ def _with_kvcache(
         keys.transpose(1, 2),
         values.transpose(1, 2),
         cache_seqlens=ends,
+        cache_batch_idx=slots,
         cache_leftpad=starts,
         softmax_scale=scale,
         causal=True,

@@ -1,23 +1,24 @@
 """The FlashAttention-2 kernels inside torch's CUDA builds. They need no install, but have no soft-cap.
 
 Only their variable-length form takes a length for each row. Each KV head of each row is passed as a sequence
-of its own, which makes the (batch, kv_heads, slots, head_dim) cache a flat list of keys without a copy.
+of its own, which makes the (slots, kv_heads, capacity, head_dim) cache a flat list of keys without a copy.
 """
 
 import torch
 from torch import Tensor
 
+from ..support.torch_internals import flash_attention
 from . import cuda
 from .interface import AttentionSpec, Backend, Needs, Span
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
     batch, tokens, _, head_dim = query.shape
-    kv_heads, slots = keys.shape[1:3]
-    window = spec.window if spec.window is not None and spec.window < slots else None
+    kv_heads, capacity = keys.shape[1:3]
+    window = spec.window if spec.window is not None and spec.window < capacity else None
     # A window argument would cost a one-token step its grouped reads and split keys, so it starts later instead.
     last_keys = window if tokens == 1 else None
-    offsets = span.once(("offsets", last_keys), lambda: _offsets(span, tokens, kv_heads, slots, last_keys))
+    offsets = span.once(("offsets", last_keys), lambda: _offsets(span, tokens, kv_heads, capacity, last_keys))
     query = query.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(0, 2)  # (sequences * tokens, group, head_dim)
     group = query.shape[1]
     if tokens == 1 and group == 1:  # only a group of queries gets its keys split over the GPU's cores
@@ -28,7 +29,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: Attent
         values.reshape(-1, 1, head_dim),
         *offsets,
         tokens,
-        last_keys or slots,
+        last_keys or capacity,
         spec.scale,
         None if window is None or tokens == 1 else window - 1,
     )
@@ -36,13 +37,17 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: Attent
 
 
 def _offsets(
-    span: Span, tokens: int, kv_heads: int, slots: int, last_keys: int | None
+    span: Span, tokens: int, kv_heads: int, capacity: int, last_keys: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Where each sequence's queries and keys start, and how many keys it has."""
     starts = torch.zeros_like(span.ends) if last_keys is None else span.window_starts(last_keys)
     starts, lengths = (x[:, None].expand(-1, kv_heads).flatten().contiguous() for x in (starts, span.ends - starts))
     sequences = torch.arange(len(starts) + 1, dtype=torch.int32, device=starts.device)
-    return sequences * tokens, sequences * slots + torch.nn.functional.pad(starts, (0, 1)), lengths
+    heads = sequences[:-1]  # each sequence's index among the KV heads of all the slots
+    if span.slots is not None:
+        heads = (span.slots[:, None] * kv_heads + sequences[:kv_heads]).flatten()
+    key_starts = heads * capacity + starts
+    return sequences * tokens, torch.cat((key_starts, key_starts[-1:] + lengths[-1:])), lengths
 
 
 def _variable_length(
@@ -57,7 +62,7 @@ def _variable_length(
     scale: float,
     window_left: int | None,
 ) -> Tensor:
-    out, *_ = torch.ops.aten._flash_attention_forward(
+    out = flash_attention(
         query,
         keys,
         values,
@@ -88,9 +93,7 @@ def is_built() -> bool:
 def obstacle(needs: Needs) -> str | None:
     if reason := cuda.obstacle(needs):
         return reason
-    if needs.softcap is not None:
-        return "it has no soft-cap, which this model needs"
     return None if is_built() else "this build of torch lacks it"
 
 
-BACKEND = Backend("torch_flash_attention", attend, obstacle, is_probed=True)
+BACKEND = Backend("torch_flash_attention", attend, obstacle, has_softcap=False, is_probed=True)

@@ -14,42 +14,60 @@ Value = TypeVar("Value")
 class AttentionSpec:
     """The constants of one layer's attention."""
 
-    layer: int
+    layer: int  # its place in the cache
     scale: float
     window: int | None = None  # keys that a query sees, its own included
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    # Replaces softmax attention: formula(query, keys, values, visible, spec). docs/forking.md gives the shapes.
+    formula: "Callable[[Tensor, Tensor, Tensor, Tensor, AttentionSpec], Tensor] | None" = None
 
 
 class Span:
-    """How many keys each row has, the new ones included. A row's last query is its last key."""
+    """The sequences that one call of a backend serves: where each one's keys are, and how many it has.
 
-    def __init__(self, ends: Tensor, in_graph: bool, is_whole: bool = False) -> None:
-        self.ends = ends  # (batch,) int32
-        self.in_graph = in_graph
-        self.is_whole = is_whole  # the queries are all the keys, in every row
+    A row's last query is its last key. If a row has fewer real queries than the call is wide, they are its last ones.
+    """
+
+    def __init__(
+        self,
+        ends: Tensor,
+        slots: Tensor | None = None,
+        *,
+        bounds: tuple[int, int] | None = None,
+        in_graph: bool = False,
+    ) -> None:
+        self.ends = ends  # (rows,) int32: each row's keys, the new ones included
+        self.slots = slots  # (rows,) int32: each row's slot of the cache. None: row i is in slot i
+        self.in_graph = in_graph  # the tensors' values can't be read, and will differ from one run to the next
+        self._bounds = bounds
         self._shared: dict[Any, Any] = {}
 
     def once(self, name: Any, make: Callable[[], Value]) -> Value:
-        """Lets the layers of one forward share what the first of them worked out."""
+        """Lets the layers of one step share what the first of them worked out."""
         if name not in self._shared:
             self._shared[name] = make()
         return self._shared[name]
 
     def positions(self, tokens: int) -> Tensor:
-        """(batch, tokens): each query's slot. Padding gets slot 0 at least, so that its softmax is finite."""
+        """(rows, tokens): each query's position. Padding gets 0 at least, so that its softmax is finite."""
         return (self.ends[:, None] - tokens + torch.arange(tokens, device=self.ends.device)).clamp(min=0)
 
-    def bounds(self, tokens: int, slots: int) -> tuple[int, int]:
-        """The shortest and longest row. A graph can't read them, and gets the widest bounds."""
-        if self.is_whole:
-            return tokens, tokens
+    def bounds(self, capacity: int) -> tuple[int, int]:
+        """No row is shorter than the first number, or longer than the second. Outside a graph both are exact."""
+        if self._bounds is not None:
+            return self._bounds
         if self.in_graph:
-            return 0, slots
+            return 0, capacity
         return self.once("bounds", lambda: (min(ends := self.ends.tolist()), max(ends)))
 
     def window_starts(self, window: int) -> Tensor:
-        """(batch,) int32: the first slot that each row's last query sees."""
+        """(rows,) int32: the first position that each row's last query sees."""
         return self.once(("starts", window), lambda: (self.ends - window).clamp(min=0))
+
+    def rows_of(self, buffer: Tensor, first: int, end: int) -> Tensor:
+        """Positions `first` to `end` of each row, for a backend that can't address slots. It may be a copy."""
+        part = buffer[:, :, first:end]
+        return part if self.slots is None else part.index_select(0, self.slots)
 
 
 @dataclass(frozen=True)
@@ -65,12 +83,19 @@ class Needs:
 
 @dataclass(frozen=True)
 class Backend:
+    """A way to compute attention, and what it can do. Its name is only ever shown."""
+
     name: str
-    # query and the result: (batch, tokens, heads, head_dim). keys and values: (batch, kv_heads, slots, head_dim).
+    # query and the result: (rows, tokens, heads, head_dim). keys and values: (slots, kv_heads, capacity, head_dim).
     attend: Callable[[Tensor, Tensor, Tensor, Span, AttentionSpec], Tensor]
     obstacle: Callable[[Needs], str | None] | None = None  # why it can't serve a model, and what to do
-    is_probed: bool = False  # someone else's kernel, compared with eager before it is trusted
+    is_differentiable: bool = False  # it is made of torch's operators, which autograd, vmap and export understand
+    is_recordable: bool = True  # a recorded step repeats what it does
+    follows_lengths: bool = False  # its cost follows `Span.ends` even inside a graph, with no help from `Span.bounds`
+    has_softcap: bool = True
+    forms_weights: bool = False  # it computes the attention weights, which `output_attentions` returns
+    is_probed: bool = False  # it is compared with eager attention before it is trusted
 
-    @property
-    def is_flash(self) -> bool:
-        return "flash" in self.name
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else torch.tanh(x / cap) * cap

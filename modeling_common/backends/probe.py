@@ -35,9 +35,9 @@ def _probe(
     for tokens, heads in ((1, 2), (1, 8), (min(ENDS), 8)):
         query = draw(len(ENDS), tokens, heads)
         with torch.autocast(device.type, enabled=False):
-            expected = eager.attend(query.float(), keys.float(), values.float(), Span(ends, in_graph=False), spec)
+            expected = eager.attend(query.float(), keys.float(), values.float(), Span(ends), spec)
             try:
-                actual = backend.attend(query, keys, values, Span(ends, in_graph=False), spec)
+                actual = backend.attend(query, keys, values, Span(ends), spec)
             except torch.OutOfMemoryError:  # says nothing about the kernel, and must not be remembered
                 raise
             except (RuntimeError, TypeError) as error:

@@ -1,6 +1,6 @@
 """torch's scaled_dot_product_attention, on any device.
 
-Queries go in blocks, each over only the slots that it can see, so that no mask grows with the length squared.
+Queries go in blocks, each over only the keys that it can see, so that no mask grows with the length squared.
 SDPA has no soft-cap, so a capped layer's blocks take the plain formula.
 """
 
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..graphs import is_exporting
+from ..support.torch_internals import is_exporting
 from . import eager
 from .interface import AttentionSpec, Backend, Span
 
@@ -20,12 +20,13 @@ ACCELERATOR_BLOCK_ELEMENTS = 2**27
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
     if not span.in_graph:
         return _attend_in_blocks(query, keys, values, span, spec)
-    tokens, slots = query.shape[1], keys.shape[2]
+    tokens, longest = query.shape[1], span.bounds(keys.shape[2])[1]
+    keys, values = span.rows_of(keys, 0, longest), span.rows_of(values, 0, longest)
     is_inference = not (query.requires_grad or keys.requires_grad or values.requires_grad)
     if spec.softcap is not None and is_inference and not is_exporting() and tokens > 1:
         return _capped_blocks(query, keys, values, span.ends, spec.scale, spec.window, spec.softcap)
-    # Lengths are unknown and `tokens` may be symbolic: one block over every slot.
-    mask = span.once(("mask", spec.window), lambda: eager.visible(span.positions(tokens), 0, slots, spec.window))
+    # Lengths are unknown and `tokens` may be symbolic: one block over all the keys that a row may have.
+    mask = span.once(("mask", spec.window), lambda: eager.visible(span.positions(tokens), 0, longest, spec.window))
     return _attend_block(query, keys, values, mask, spec)
 
 
@@ -43,11 +44,11 @@ _capped_blocks.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 def _attend_in_blocks(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
     batch, tokens, heads, _ = query.shape
-    kv_heads, slots = keys.shape[1:3]
-    shortest, longest = span.bounds(tokens, slots)
-    window = min(spec.window or slots, slots)
+    kv_heads, capacity = keys.shape[1:3]
+    shortest, longest = span.bounds(capacity)
+    window = min(spec.window or capacity, capacity)
     if shortest == longest == tokens <= window and spec.softcap is None and query.is_cpu:
-        inputs = query.transpose(1, 2), keys[:, :, :tokens], values[:, :, :tokens]
+        inputs = query.transpose(1, 2), span.rows_of(keys, 0, tokens), span.rows_of(values, 0, tokens)
         out = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=spec.scale, enable_gqa=True)
         return out.transpose(1, 2)
 
@@ -61,7 +62,7 @@ def _attend_in_blocks(query: Tensor, keys: Tensor, values: Tensor, span: Span, s
         first, last = max(0, shortest - tokens + begin + 1 - window), max(1, longest - tokens + end)
         sees_all = tokens == 1 and shortest == longest and spec.softcap is None
         block_mask = None if sees_all else eager.visible(span.positions(tokens)[:, begin:end], first, last, spec.window)
-        block = query[:, begin:end], keys[:, :, first:last], values[:, :, first:last]
+        block = query[:, begin:end], span.rows_of(keys, first, last), span.rows_of(values, first, last)
         blocks.append(_attend_block(*block, block_mask, spec))
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
@@ -77,4 +78,4 @@ def _attend_block(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | No
     return eager.ungroup_heads(out, query)
 
 
-BACKEND = Backend("sdpa", attend)
+BACKEND = Backend("sdpa", attend, is_differentiable=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..kernels import library
+from ..kernels.cpu import library
 from . import eager, flash_cpu, flash_package, flash_torch, probe, sdpa
 from .interface import Backend, Needs
 
@@ -29,12 +29,18 @@ def flash_kernels(device: torch.device) -> tuple[Backend, ...]:
 def judge_flash_kernels(needs: Needs) -> Iterator[Verdict]:
     """Up to and including the first one that can run."""
     for backend in flash_kernels(needs.device):
-        if backend.obstacle is not None and (problem := backend.obstacle(needs)):
+        if problem := _obstacle(backend, needs):
             yield Verdict(backend, problem)
             continue
         problem = probe.mismatch(backend, needs) if backend.is_probed else None
         yield Verdict(backend, problem, is_wrong=problem is not None)
         return
+
+
+def _obstacle(backend: Backend, needs: Needs) -> str | None:
+    if backend.obstacle is not None and (problem := backend.obstacle(needs)):
+        return problem
+    return "it has no soft-cap, which this model needs" if needs.softcap and not backend.has_softcap else None
 
 
 def choose_backend(implementation: str | None, needs: Needs) -> Backend:

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from .. import spellings
 from ..backends.selection import choose_backend
 from ..config import ModelConfig, read_config
-from ..generation.config import GenerationConfig
+from ..engine.settings import GenerationConfig
+from ..files.source import Source
 from ..layers import Embedding, Linear, RMSNorm
+from ..support import aliases
 from . import weights
-from .source import Source
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM
-    from ..parallel import Ranks
+    from ..parallel.ranks import Ranks
 
 Model = TypeVar("Model", bound="CausalLM")
 
 
 def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Model:
     ranks = _pop_ranks(options)
-    device, dtype, implementation = spellings.pop_placement(options)
+    device, dtype, implementation = aliases.pop_placement(options)
     config = options.pop("config", None)
     implementation = implementation or getattr(config, "_attn_implementation", None)
     values = read_config(name_or_path, dict(options)) if config is None else config.to_dict()
@@ -56,16 +56,16 @@ def _pop_ranks(options: dict[str, Any]) -> "Ranks | None":
     tp_plan, mesh = options.pop("tp_plan", None), options.pop("device_mesh", None)
     if tp_plan is None and mesh is None:
         return None
-    from ..parallel import connect
+    from ..parallel.ranks import connect
 
-    device = spellings.either(device=options.pop("device", None), device_map=options.pop("device_map", None))
+    device = aliases.either(device=options.pop("device", None), device_map=options.pop("device_map", None))
     ranks = connect(device, tp_plan, mesh)
     options["device"] = ranks.device
     return ranks if ranks.size > 1 else None
 
 
 def from_config(model_class: type[Model], config: ModelConfig, options: dict[str, Any]) -> Model:
-    device, dtype, implementation = spellings.pop_placement(options)
+    device, dtype, implementation = aliases.pop_placement(options)
     options.pop("trust_remote_code", None)
     implementation = implementation or getattr(config, "_attn_implementation", None)
     config = model_class.config_class.from_dict(config.to_dict(), **options)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 
-from ..kernels.ops import PLAIN_TYPES
+from ..kernels.dispatch import PLAIN_TYPES
 from .loading import skeleton
 from .weights import EMBEDDING, HEAD, INDEX_FILE, SINGLE_FILE
 

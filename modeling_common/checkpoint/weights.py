@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from .. import spellings
+from ..files.source import ADAPTER_FILE, Source
+from ..support import aliases
 from .memory import allocate
-from .source import ADAPTER_FILE, Source
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM
@@ -106,7 +106,7 @@ def match_tensors(model: "CausalLM", stored: dict[str, Stored]) -> dict[str, Sto
             for name, shape in expected.items()
             if name in stored and stored[name].shape != shape
         ],
-        f"quantised (instead, {spellings.QUANTISE})": [
+        f"quantised (instead, {aliases.QUANTISE})": [
             f"{name} ({tensor.dtype})" for name, tensor in stored.items() if tensor.dtype not in DTYPES
         ],
     }

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..backends import eager
 from ..backends.interface import AttentionSpec, Span
 from ..config import ModelConfig
-from ..graphs import Checks
 from ..layers import soft_cap
+from ..support.value_checks import Checks
 
 
 class ExportedCache(nn.Module):

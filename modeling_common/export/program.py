@@ -7,14 +7,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from .. import limits
 from ..backends.interface import Backend
-from ..cache import StaticCache
 from ..causal_lm import CausalLM
 from ..config import ModelConfig
-from ..graphs import Checks
-from ..kernels.ops import PLAIN_TYPES
-from ..rope import validate_table
+from ..kernels.dispatch import PLAIN_TYPES
+from ..padded.cache import StaticCache
+from ..rope.frequencies import validate_table
+from ..support import validation
+from ..support.value_checks import Checks
 from . import quantization
 from .cache import ExportedCache, Step
 
@@ -73,7 +73,7 @@ class ModelWithCache(nn.Module):
         step = Step(self.cache, cache_position, checks)
         if self.rope_threshold is not None:
             step.choose_rope_table(self.rope_threshold)
-        with _attending_through(model, Backend("exported", step.attend)):
+        with _attending_through(model, Backend("exported", step.attend, is_differentiable=True)):
             output = model(input_ids, position_ids=step.positions[None], logits_to_keep=1, rope_table=self.rope_table)
         step.commit()
         return output.logits + checks.choose(output.logits.new_zeros(()), torch.nan)
@@ -87,10 +87,10 @@ class ModelWithCache(nn.Module):
 
 
 def check_lengths(config: ModelConfig, max_cache_len: int, max_chunk_len: int | None) -> None:
-    limits.require_int("max_cache_len", max_cache_len)
+    validation.require_int("max_cache_len", max_cache_len)
     StaticCache(config, max_cache_len=max_cache_len)  # refuses an absurd size, and allocates nothing
     if max_chunk_len is not None:
-        limits.require_int("max_chunk_len", max_chunk_len)
+        validation.require_int("max_chunk_len", max_chunk_len)
         if max_chunk_len > max_cache_len:
             raise ValueError(f"max_chunk_len ({max_chunk_len}) can't be more than max_cache_len ({max_cache_len}).")
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .config import Settings
-from .decoder import Decoder
+from ..engine.decoder import Decoder
+from ..engine.sampling import Sampler, spread
+from ..engine.settings import Settings
+from ..engine.stopping import Stopper
 from .loop import Trace, require_finite
-from .sampling import Sampler, spread
-from .stopping import Stopper
 
 UNSTARTED = -1e9  # the score of a prompt's spare copies, so that the first step branches from one beam
 

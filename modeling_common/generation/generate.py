@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import spellings
-from ..cache import StaticCache
-from ..outputs import GenerateOutput
+from ..engine.decoder import Decoder
+from ..engine.sampling import Processor, Sampler
+from ..engine.settings import GenerationConfig, resolve_settings
+from ..engine.speculation import Speculator
+from ..engine.stopping import Criterion, Stopper
+from ..padded.cache import StaticCache
+from ..padded.outputs import GenerateOutput
+from ..support import aliases, validation
 from .beams import beam_search
-from .config import GenerationConfig, resolve_settings
-from .decoder import Decoder
 from .loop import decode
 from .prompt import Prompt
-from .sampling import Processor, Sampler
-from .speculation import Speculator
-from .stopping import Criterion, Stopper
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM
@@ -43,7 +43,7 @@ def generate(
         _refuse_prompt_tuning(self)
         tokenizer_eos = getattr(tokenizer, "eos_token_id", None)
         settings = resolve_settings(self.generation_config, generation_config, arguments, tokenizer_eos)
-        input_ids, vocab_size = spellings.either(inputs=inputs, input_ids=input_ids), self.config.vocab_size
+        input_ids, vocab_size = aliases.either(inputs=inputs, input_ids=input_ids), self.config.vocab_size
         if input_ids is None and settings.bos_token_id is not None:
             input_ids, attention_mask = torch.tensor([[settings.bos_token_id]]), torch.tensor([[1]])
         prompt = Prompt(input_ids, attention_mask, settings, vocab_size, self.device)
@@ -55,7 +55,7 @@ def generate(
         if ranks := getattr(self, "_ranks", None):  # the model is split over several processes
             ranks.agree(sampler, stopper)
 
-        cache = spellings.either(past_key_values=past_key_values, cache=cache)
+        cache = aliases.either(past_key_values=past_key_values, cache=cache)
         decoder = Decoder(self, prompt, settings, new_tokens, cache)
         source = Speculator(decoder, prompt, settings) if settings.prompt_lookup_num_tokens else decoder
         with decoder.running():
@@ -95,7 +95,7 @@ def _closing(streamer: Any) -> Iterator[None]:
 def _refuse_prompt_tuning(model: "CausalLM") -> None:
     method = getattr(model.prepare_inputs_for_generation, "__func__", None)
     if getattr(method, "__qualname__", None) != "CausalLM.prepare_inputs_for_generation":
-        spellings.refuse(
+        validation.refuse(
             "Replacing prepare_inputs_for_generation, as peft's prompt tuning and prefix tuning do,",
             "use an adapter that changes weights, such as LoRA",
         )

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .config import Settings
-from .decoder import Decoder
-from .sampling import Sampler
-from .stopping import Stopper
+from ..engine.decoder import Decoder
+from ..engine.sampling import Sampler
+from ..engine.settings import Settings
+from ..engine.stopping import Stopper
 
 GRAPH_STEPS_PER_CHECK = 8  # reading the stop flag makes the host wait for the GPU, so a few steps may be wasted instead
 

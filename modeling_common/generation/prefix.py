@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..cache import PADDING, StaticCache
+from ..padded.cache import PADDING, StaticCache
 
 
 def keep_common_prefix(cache: StaticCache, tokens: Tensor, long_rope: Tensor | None) -> int:

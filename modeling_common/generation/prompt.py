@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import masks
-from ..cache import PADDING
-from ..graphs import Checks
-from ..inputs import checked_token_ids, require_token_ids
-from .config import Settings
+from ..engine.settings import Settings
+from ..padded import masks
+from ..padded.cache import PADDING
+from ..padded.inputs import checked_token_ids, require_token_ids
+from ..support.value_checks import Checks
 
 
 class Prompt:

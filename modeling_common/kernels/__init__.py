@@ -1,1 +1,1 @@
-"""The native CPU kernels."""
+"""This project's own kernels, which know nothing of modules."""

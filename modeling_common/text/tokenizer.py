@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 import torch
 
-from ..checkpoint.source import Source
+from ..files.source import Source
 from .chat_template import render
 from .tokenizer_files import SPECIAL_TOKENS, read_tokenizer, write_tokenizer
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from ..checkpoint.source import Source
+from ..files.source import Source
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 TEMPLATE_FILE = "chat_template.jinja"

@@ -26,9 +26,9 @@ import torch
 from ..options import positive_int, user_path
 from . import machine
 from .engines import Job
+from .interleaving import run_in_turns
 from .lineup import engine_argument, installed_engines, lineup
 from .metrics import OURS, ratios
-from .race import race
 from .report import format_report
 
 
@@ -117,7 +117,7 @@ def benchmark(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
                 "new_tokens": args.new_tokens,
                 "step_bytes": weight_bytes + machine.cache_bytes_read(config, dtype, batch, length, args.new_tokens),
                 "caveat": caveat(config, length + args.new_tokens) if "llama.cpp" in weights else None,
-                "results": race(jobs, args.repeats, args.budget, between_rounds=meter.measure),
+                "results": run_in_turns(jobs, args.repeats, args.budget, between_rounds=meter.measure),
             }
         )
     for workload in workloads:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...modeling_common.kernels import library, ops
+from ...modeling_common.kernels.cpu import library
+from ...modeling_common.kernels.dispatch import kernels_for
 
 BUFFER_BYTES = 1 << 30  # far more than the caches
 PASSES = 3
@@ -34,8 +35,10 @@ class BandwidthMeter:
             lambda: first_half @ second_half,
             lambda: matrix @ matrix[0],
         ]
-        if ops.serve(matrix):  # several prefetched streams a thread, which can outrun torch's single one
-            readers.append(lambda: ops.linear(matrix[:1], matrix, None))
+        if (
+            kernels := kernels_for(matrix)
+        ) is not None:  # several prefetched streams a thread, which can outrun torch's single one
+            readers.append(lambda: kernels.linear(matrix[:1], matrix, None))
         for read in readers * PASSES:
             start = time.perf_counter()
             read().flatten()[0].item()  # waits for the device

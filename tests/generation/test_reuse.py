@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fa_models import AutoModelForCausalLM, DynamicCache
-from tests import backends, tiny
+from tests import runners, tiny
 
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 PROMPT = tiny.tokens(12)
@@ -21,7 +21,7 @@ def assert_each_step_is_the_reference(runner, out, rows, family, **overrides):
         runner.assert_close(torch.stack(out.logits)[:, i], torch.stack(expected))
 
 
-@backends.only(backends.CPU)
+@runners.only(runners.CPU)
 def test_a_chats_turn_costs_only_its_new_tokens(runner, count_fed):
     model, cache, chat = runner.load("gemma2"), DynamicCache(), []
     fed = count_fed(model)
@@ -34,7 +34,7 @@ def test_a_chats_turn_costs_only_its_new_tokens(runner, count_fed):
         chat = out.sequences[0].tolist()
 
 
-@backends.only([*backends.CPU, *backends.DOUBLED[:2], backends.GPU[0]])
+@runners.only([*runners.CPU, *runners.DOUBLED[:2], runners.GPU[0]])
 def test_a_used_cache_gives_what_a_cold_one_does(runner):
     model, rng, rows = runner.load("mistral"), random.Random(0), [PROMPT] * 3
     cache = runner.cache(model, batch=3, length=64)
@@ -66,18 +66,18 @@ def test_tokens_fed_by_hand_are_reused_when_their_ids_describe_them(model, count
     fed = count_fed(model)
     out = model.generate(ids, past_key_values=cache, max_new_tokens=1, **WITH_LOGITS)
     assert fed == [computed]
-    assert_each_step_is_the_reference(backends.CPU[0], out, [PROMPT], "llama")
+    assert_each_step_is_the_reference(runners.CPU[0], out, [PROMPT], "llama")
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_another_models_keys_are_not_reused(model, compiled):
-    other, cache = copy.deepcopy(model), backends.CPU[0].cache(model)
+    other, cache = copy.deepcopy(model), runners.CPU[0].cache(model)
     other.load_state_dict(AutoModelForCausalLM.from_config(model.config).state_dict())
     feed = torch.compile(other.forward, fullgraph=True, backend="eager") if compiled else other
     feed(torch.tensor([PROMPT[:8]]), past_key_values=cache)
     model(torch.tensor([PROMPT[8:]]), past_key_values=cache)
     out = model.generate(torch.tensor([PROMPT]), past_key_values=cache, max_new_tokens=2, **WITH_LOGITS)
-    assert_each_step_is_the_reference(backends.CPU[0], out, [PROMPT], "llama")
+    assert_each_step_is_the_reference(runners.CPU[0], out, [PROMPT], "llama")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_another_models_keys_are_not_reused(model, compiled):
     [{}, {"repetition_penalty": 0.3}, {"eos_token_id": list(range(8))}, {"do_sample": True, "top_k": 2, "seed": 0}],
     ids=str,
 )
-@backends.only(backends.CPU)
+@runners.only(runners.CPU)
 def test_prompt_lookup_gives_the_same_tokens(runner, family, settings):
     model, (ids, mask) = runner.load(family), tiny.pad([PROMPT * 2], "holes")
     settings = {"attention_mask": mask, "max_new_tokens": 30, **settings, **WITH_LOGITS}
@@ -110,7 +110,7 @@ def test_prompt_lookup_takes_fewer_steps_when_the_text_repeats(model, count_fed)
 
 
 @pytest.mark.parametrize("settings", [{}, {"prefill_chunk_size": 5}])
-@backends.only([*backends.CPU, backends.GPU[0]])
+@runners.only([*runners.CPU, runners.GPU[0]])
 def test_longrope_rows_cross_the_threshold_one_by_one(runner, settings):
     model, rows = (
         runner.load("phi3", **tiny.LONGROPE),
@@ -122,7 +122,7 @@ def test_longrope_rows_cross_the_threshold_one_by_one(runner, settings):
 
 
 def test_longrope_neither_speculates_nor_reuses_across_the_threshold(count_fed):
-    runner = backends.CPU[0]
+    runner = runners.CPU[0]
     model, cache = runner.load("phi3", **tiny.LONGROPE), DynamicCache()
     fed = count_fed(model)
     for length, new_tokens, first_fed in ((10, 12, 10), (10, 2, 10), (20, 2, 20), (24, 2, 4)):
@@ -135,7 +135,7 @@ def test_longrope_neither_speculates_nor_reuses_across_the_threshold(count_fed):
 
 
 def test_longrope_beams_cross_the_threshold_together():
-    model, ids = backends.CPU[0].load("phi3", **tiny.LONGROPE), torch.tensor([PROMPT])
+    model, ids = runners.CPU[0].load("phi3", **tiny.LONGROPE), torch.tensor([PROMPT])
     expected = tiny.oracle("phi3", **tiny.LONGROPE).generate(ids, num_beams=3, max_new_tokens=9, use_cache=False)
     assert model.generate(ids, num_beams=3, max_new_tokens=9).tolist() == expected.tolist()
 
@@ -149,7 +149,7 @@ def test_a_pinned_rope_table_is_used_throughout(table):
         "rope_scaling": {"rope_type": "longrope", "short_factor": factors, "long_factor": factors},
     }
     out = model.generate(torch.tensor([PROMPT]), max_new_tokens=9, **WITH_LOGITS)
-    assert_each_step_is_the_reference(backends.CPU[0], out, [PROMPT], "phi3", **pinned)
+    assert_each_step_is_the_reference(runners.CPU[0], out, [PROMPT], "phi3", **pinned)
 
 
 def test_dynamic_rope_is_refused_up_front_past_its_length():

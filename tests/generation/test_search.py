@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from fa_models import AutoModelForCausalLM, GenerationConfig, StoppingCriteriaList
-from tests import backends, tiny
+from tests import runners, tiny
 
 ROWS = [tiny.tokens(length, seed=length) for length in (6, 3, 9)]
 IDS, MASK = tiny.pad(ROWS, "left")
@@ -72,7 +72,7 @@ def test_tokens_and_scores_are_transformers(family, name):
 
 @pytest.mark.parametrize("settings", [{"repetition_penalty": 0.2, "no_repeat_ngram_size": 2}, {"num_beams": 3}])
 @pytest.mark.parametrize("side", ["right", "holes"])
-@backends.only(backends.CPU)
+@runners.only(runners.CPU)
 def test_padding_changes_nothing(runner, settings, side):
     model, (ids, mask) = runner.load("mistral"), tiny.pad(ROWS, side, pad_id=ROWS[0][0])
     together = model.generate(ids, attention_mask=mask, max_new_tokens=10, prefill_chunk_size=4, **settings)
@@ -133,7 +133,7 @@ def test_a_long_prompt_is_prefilled_in_chunks_with_one_positions_logits(model, c
 
 
 def test_the_default_cache_grows_during_a_long_answer(model, monkeypatch):
-    monkeypatch.setattr("fa_models.modeling_common.generation.decoder.FIRST_GROWTH", 2)
+    monkeypatch.setattr("fa_models.modeling_common.engine.decoder.FIRST_GROWTH", 2)
     out = model.generate(
         torch.tensor([tiny.tokens(250)]), max_new_tokens=12, return_dict_in_generate=True, output_logits=True
     )

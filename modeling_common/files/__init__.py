@@ -1,0 +1,1 @@
+"""Finding and reading a checkpoint's files, in a folder or on the hub."""

@@ -1,0 +1,84 @@
+// What crosses from Python: launches, packed by library.py as 8-byte fields in the order declared here.
+// Sizes and strides count elements. The last stride of every tensor is 1.
+#pragma once
+#include <stdint.h>
+
+using Index = int64_t;
+
+enum Kernel : int64_t { LINEAR, RMS_NORM, GATE, ADD, ROTATE, STORE, ATTEND };
+enum Dtype : int64_t { FLOAT32, BFLOAT16, FLOAT16 };
+enum Activation : int64_t { SILU, GELU_TANH };
+enum Status : int { OK, OUT_OF_MEMORY, OUT_OF_BOUNDS };
+
+struct Rows {  // (rows, width)
+    void* data;
+    Index stride;
+};
+
+struct Heads {  // (batch, tokens or places, heads, head_dim), stored in any order
+    void* data;
+    Index batch_stride, token_stride, head_stride;
+};
+
+struct Linear {
+    Rows x;
+    void *weight, *bias, *out;
+    Index tokens, inputs, outputs;
+};
+
+struct RmsNorm {
+    Rows x;
+    void *weight, *out;
+    Index rows, width;
+    double eps, weight_offset;
+};
+
+struct Binary {  // GATE: activation(left) * right. ADD: left + right
+    Rows left, right;
+    void* out;
+    Index rows, width;
+    Activation activation;
+};
+
+struct Rotate {
+    Heads x;
+    float *cos, *sin;  // (batch, tokens, rotary_dim)
+    void* out;
+    Index batch, tokens, heads, head_dim, rotary_dim;
+};
+
+// Row b has slot slots[b] of the cache, or slot b if there are no slots. A slot has `capacity` places for tokens.
+struct Store {  // the last counts[b] tokens of row b go to the places before ends[b]
+    Heads key, value, keys, values;
+    int32_t *ends, *slots, *counts;  // without counts, every token is stored
+    Index batch, tokens, heads, head_dim, slot_count, capacity;
+};
+
+struct Attend {  // the last query of row b is the token in place ends[b] - 1
+    Heads query, keys, values;
+    int32_t *ends, *slots;
+    void* out;
+    Index batch, tokens, heads, kv_heads, head_dim, slot_count, capacity, window;
+    double scale, softcap;  // a window or a cap of 0 is none
+};
+
+struct Launch {
+    Kernel kernel;
+    Dtype dtype;
+    union {
+        Linear linear;
+        RmsNorm rms_norm;
+        Binary binary;
+        Rotate rotate;
+        Store store;
+        Attend attend;
+        int64_t words[38];
+    };
+};
+static_assert(sizeof(Launch) == 320, "library.py pads launches to this size");
+
+// One copy of the kernels for each instruction set.
+Status run_portable(const Launch* launches, Index count, int threads);
+Status run_avx2(const Launch* launches, Index count, int threads);
+Status run_avx512(const Launch* launches, Index count, int threads);
+Status run_avx512_bf16(const Launch* launches, Index count, int threads);

@@ -1,0 +1,76 @@
+// The small kernels between the matrix products. Each rounds once, when it stores.
+#pragma once
+
+template <class T> void rms_norm(const RmsNorm& op, const Team& team) {
+    Range rows = team.share(op.rows);
+    for (Index r = rows.begin; r < rows.end; r++) {
+        const T* x = row<T>(op.x, r);
+        Vec squares{};
+        for (Index i = 0; i < op.width; i += LANES) {
+            Vec values = load(x + i, op.width - i);
+            squares += values * values;
+        }
+        float scale = 1 / sqrtf(sum_lanes(squares) / op.width + (float)op.eps);
+        for (Index i = 0; i < op.width; i += LANES) {
+            Vec weight = load((T*)op.weight + i, op.width - i) + (float)op.weight_offset;
+            store((T*)op.out + r * op.width + i, load(x + i, op.width - i) * scale * weight, op.width - i);
+        }
+    }
+}
+
+INLINE Vec activate(Vec x, Activation activation) {
+    if (activation == SILU) return times_sigmoid(x, x);
+    return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));  // (1 + tanh(u)) / 2 = sigmoid(2u)
+}
+
+template <class T, Kernel KERNEL> void binary(const Binary& op, const Team& team) {
+    // One row is split as the linear layer before it was, so each thread reads what it has just written.
+    Range rows = op.rows == 1 ? Range{0, 1} : team.share(op.rows);
+    Range columns = op.rows == 1 ? team.share(op.width) : Range{0, op.width};
+    for (Index r = rows.begin; r < rows.end; r++)
+        for (Index i = columns.begin; i < columns.end; i += LANES) {
+            Index available = columns.end - i;
+            Vec left = load(row<T>(op.left, r) + i, available), right = load(row<T>(op.right, r) + i, available);
+            Vec result = KERNEL == ADD ? left + right : activate(left, op.activation) * right;
+            store((T*)op.out + r * op.width + i, result, available);
+        }
+}
+
+template <class T> void rotate(const Rotate& op, const Team& team) {
+    Range heads = team.share(op.batch * op.tokens * op.heads);
+    Index half = op.rotary_dim / 2;
+    for (Index h = heads.begin; h < heads.end; h++) {
+        Index token = h / op.heads;
+        const T* x = head<T>(op.x, token / op.tokens, token % op.tokens, h % op.heads);
+        T* out = (T*)op.out + h * op.head_dim;
+        // The second half of each table holds the angles' plain sines; the first, their negatives.
+        const float *cosines = op.cos + token * op.rotary_dim, *sines = op.sin + token * op.rotary_dim + half;
+        for (Index i = 0; i < half; i += LANES) {
+            Vec first = load(x + i, half - i), second = load(x + half + i, half - i);
+            Vec cos = load(cosines + i, half - i), sin = load(sines + i, half - i);
+            store(out + i, first * cos - second * sin, half - i);
+            store(out + half + i, second * cos + first * sin, half - i);
+        }
+        memcpy(out + op.rotary_dim, x + op.rotary_dim, (op.head_dim - op.rotary_dim) * sizeof(T));
+    }
+}
+
+INLINE Index count_of(const Store& op, Index b) { return op.counts ? op.counts[b] : op.tokens; }
+
+bool in_bounds(const Store& op) {
+    for (Index b = 0; b < op.batch; b++)
+        if (!is_in_cache(op, b) || count_of(op, b) < 0 || count_of(op, b) > min(op.tokens, op.ends[b])) return false;
+    return true;
+}
+
+template <class T> void store_tokens(const Store& op, const Team& team) {
+    Range heads = team.share(op.batch * op.heads);
+    for (Index i = heads.begin; i < heads.end; i++) {
+        Index b = i / op.heads, h = i % op.heads;
+        for (Index t = op.tokens - count_of(op, b); t < op.tokens; t++) {
+            Index place = op.ends[b] - op.tokens + t;
+            memcpy(head<T>(op.keys, slot_of(op, b), place, h), head<T>(op.key, b, t, h), op.head_dim * sizeof(T));
+            memcpy(head<T>(op.values, slot_of(op, b), place, h), head<T>(op.value, b, t, h), op.head_dim * sizeof(T));
+        }
+    }
+}

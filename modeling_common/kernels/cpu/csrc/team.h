@@ -1,0 +1,51 @@
+// The threads of one call, and their working memory.
+#pragma once
+
+struct Needs { Index shared = 0, own = 0; };  // floats of scratch: for the team, and for each thread
+
+struct Meeting {
+    alignas(64) int arrived = 0;
+    alignas(64) int round = 0;
+    alignas(64) Index next_task = 0;
+};
+
+struct Range { Index begin, end; };
+
+struct Team {
+    int thread, size;
+    float *shared, *own;
+    Meeting* meeting;
+
+    // A decode step meets hundreds of times, and OpenMP's own barrier makes a system call each time.
+    void barrier() const {
+        int round = __atomic_load_n(&meeting->round, __ATOMIC_RELAXED);
+        if (__atomic_add_fetch(&meeting->arrived, 1, __ATOMIC_ACQ_REL) == size) {
+            meeting->arrived = 0;
+            meeting->next_task = 0;
+            __atomic_store_n(&meeting->round, round + 1, __ATOMIC_RELEASE);
+        }
+        for (Index spins = 0; __atomic_load_n(&meeting->round, __ATOMIC_ACQUIRE) == round; spins++) {
+            if (spins > 1000) sched_yield();  // whoever is late may be waiting for this core
+#ifdef __x86_64__
+            _mm_pause();
+#endif
+        }
+    }
+
+    // 0, 1, 2... across the team, starting again after each barrier.
+    Index take_task() const { return __atomic_fetch_add(&meeting->next_task, 1, __ATOMIC_RELAXED); }
+
+    Range share(Index count) const { return {count * thread / size, count * (thread + 1) / size}; }
+};
+
+template <class T> INLINE T* row(const Rows& x, Index i) { return (T*)x.data + i * x.stride; }
+
+template <class T> INLINE T* head(const Heads& x, Index batch, Index token, Index index) {
+    return (T*)x.data + batch * x.batch_stride + token * x.token_stride + index * x.head_stride;
+}
+
+template <class Op> INLINE Index slot_of(const Op& op, Index b) { return op.slots ? op.slots[b] : b; }
+
+template <class Op> INLINE bool is_in_cache(const Op& op, Index b) {
+    return op.ends[b] >= 0 && op.ends[b] <= op.capacity && slot_of(op, b) >= 0 && slot_of(op, b) < op.slot_count;
+}

@@ -1,0 +1,105 @@
+"""Loads the compiled kernels and hands launches to them."""
+
+import ctypes
+import importlib.util
+import os
+import struct
+import threading
+import warnings
+from collections.abc import Callable
+from enum import IntEnum
+
+import torch  # before the library is loaded, so that the two share one OpenMP thread pool
+from torch import Tensor
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_bf16")
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+LAUNCH_BYTES = 320
+
+
+class Kernel(IntEnum):
+    """In the order of csrc/launch.h."""
+
+    LINEAR = 0
+    RMS_NORM = 1
+    GATE = 2
+    ADD = 3
+    ROTATE = 4
+    STORE = 5
+    ATTEND = 6
+
+
+class _ThreadState(threading.local):
+    # While a step is being recorded, this takes each launch, and the tensors that it points into.
+    recorder: Callable[[bytes, tuple[Tensor, ...]], None] | None = None
+
+
+thread_state = _ThreadState()
+
+
+def open_library(path: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    library.fa_run.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int)
+    return library
+
+
+def _load() -> tuple[ctypes.CDLL | None, str]:
+    spec = importlib.util.find_spec(f"{__package__}._native")
+    if spec is None or spec.origin is None:
+        return None, "they were not built; install a C++ compiler with OpenMP and reinstall fa_models"
+    try:
+        return open_library(spec.origin), ""
+    except OSError as error:
+        return None, f"they do not load ({error}); reinstall fa_models"
+
+
+_library, why_missing = _load()
+AVAILABLE = _library is not None
+HAS_MATRIX_UNITS = _library is not None and bool(_library.fa_has_matrix_units())
+SUPPORTED_SETS = INSTRUCTION_SETS[: _library.fa_best_instruction_set() + 1] if _library else ()
+_warned = False
+
+
+def _choose_instruction_set() -> int:
+    wanted = os.environ.get("FA_MODELS_CPU")
+    if not wanted or not AVAILABLE:
+        return len(SUPPORTED_SETS) - 1
+    if wanted not in SUPPORTED_SETS:
+        raise ValueError(f"FA_MODELS_CPU is {wanted!r}, but this processor runs only: {', '.join(SUPPORTED_SETS)}.")
+    return SUPPORTED_SETS.index(wanted)
+
+
+_instruction_set = _choose_instruction_set()
+
+
+def instruction_set() -> str:
+    return INSTRUCTION_SETS[_instruction_set] if AVAILABLE else "none"
+
+
+def warn_once_if_missing() -> None:
+    global _warned
+    if not AVAILABLE and not _warned:
+        _warned = True
+        warnings.warn(
+            f"Running on torch's slower operators, without the native CPU kernels: {why_missing}.", stacklevel=2
+        )
+
+
+def launch(kernel: Kernel, dtype: torch.dtype, *fields: Tensor | int | None, floats: tuple[float, ...] = ()) -> None:
+    """Runs one kernel. `fields` and then `floats` are its struct in csrc/launch.h; a tensor stands for its address."""
+    words = [field if type(field) is int else 0 if field is None else field.data_ptr() for field in fields]  # type: ignore[union-attr]
+    packed = struct.pack(f"{2 + len(words)}q{len(floats)}d", kernel, DTYPES[dtype], *words, *floats)
+    packed = packed.ljust(LAUNCH_BYTES, b"\0")
+    if thread_state.recorder is None:
+        run(packed)
+    else:
+        thread_state.recorder(packed, tuple(field for field in fields if isinstance(field, Tensor)))
+
+
+def run(launches: bytes) -> None:
+    assert _library is not None
+    status = _library.fa_run(_instruction_set, launches, len(launches) // LAUNCH_BYTES, torch.get_num_threads())
+    if status == 1:
+        raise MemoryError("The native CPU kernels could not allocate their working memory.")
+    if status == 2:
+        raise ValueError("A row's slot or length lies outside the cache.")

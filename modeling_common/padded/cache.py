@@ -1,0 +1,265 @@
+"""The KV caches: what callers do with one, and the checks that come before a write."""
+
+import operator
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..config import ModelConfig
+from ..storage.buffers import OPAQUE, PADDING, CacheBuffers, check_size
+from ..support import aliases, validation
+from ..support.value_checks import Checks
+
+__all__ = ["OPAQUE", "PADDING", "DynamicCache", "Past", "StaticCache", "require_cache"]
+
+SEVERAL_MODELS = -1  # no model's identity, so `generate` reuses nothing from such a cache
+_generating: dict[int, int] = {}  # id(cache): thread. Not on the cache, where it would be traced and copied
+
+
+@dataclass
+class Past:
+    """What a forward finds in the cache, for the rows of its batch."""
+
+    columns: Tensor  # ()
+    lengths: Tensor  # (batch,) int32
+    tokens: Tensor  # (batch, capacity)
+    is_rewound: bool  # cache_position may have put `columns` before the cache's own end
+    has_odd_positions: bool  # cache_position doesn't have one entry for each token
+
+    @property
+    def capacity(self) -> int:
+        return self.tokens.shape[1]
+
+    def was_real(self, columns: Tensor) -> Tensor:
+        return self.tokens[:, columns.clamp(max=self.capacity - 1)] != PADDING
+
+
+class StaticCache(CacheBuffers):
+    """Room for `max_cache_len` columns, padding included, in buffers that never move.
+
+    It is allocated at once if `max_batch_size`, `device` and `dtype` are given, and otherwise at the first write.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        max_cache_len: int | None = None,
+        max_batch_size: int | None = None,
+        batch_size: int | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | str | None = None,
+        offloading: bool = False,
+    ) -> None:
+        validation.require_instance("config", config, ModelConfig)
+        max_cache_len = config.max_position_embeddings if max_cache_len is None else max_cache_len
+        validation.require_int("max_cache_len", max_cache_len)
+        if (batch := aliases.either(max_batch_size=max_batch_size, batch_size=batch_size)) is not None:
+            validation.require_int("max_batch_size", batch)
+        self._start(config, batch, max_cache_len, offloading)
+        self._device = None if device is None else aliases.parse_device(device)
+        self._dtype = aliases.parse_dtype(dtype)
+        check_size(config, batch or 1, max_cache_len, self._dtype or config.dtype or torch.float32)
+        if batch is not None and self._device is not None and self._dtype is not None:
+            self._allocate(config, batch, max_cache_len, self._device, self._dtype)
+
+    def _start(self, config: ModelConfig | None, batch: int | None, max_cache_len: int, offloading: bool) -> None:
+        if offloading:
+            validation.refuse("An offloaded cache", aliases.SPLIT)
+        super().__init__(batch, max_cache_len)
+        self.filled_by: int | None = None  # the identity of the model whose keys these are, when that is known
+        self._made_for = None if config is None else _describe(config)
+        self._ignores_positions = False
+
+    # ---- For callers ----
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """Columns so far, padding included."""
+        return int(self.columns) if self.is_allocated else 0
+
+    def get_max_cache_shape(self, layer_idx: int = 0) -> int:
+        return self.max_cache_len
+
+    def reset(self) -> None:
+        self._check_thread()
+        self._is_torn = True
+        for buffer in self.buffers():
+            buffer.zero_()
+        if self.is_allocated:
+            self.tokens.fill_(PADDING)
+        self.filled_by, self._ignores_positions, self._is_torn = None, False, False
+
+    def crop(self, max_length: int) -> None:
+        """Keeps the first `max_length` columns. A negative number drops that many from the end."""
+        self.check_usable()
+        max_length = operator.index(max_length)
+        if self.is_allocated:
+            kept = self.columns + max_length if max_length < 0 else self.columns.clamp(max=max_length)
+            longest = int(self.lengths.max())
+            with self.changing():
+                self.rewind(kept.clamp(min=0))
+                first = int(self.lengths.min())
+                is_dropped = torch.arange(first, longest, device=kept.device) >= self.lengths[:, None]
+                for buffer in self.layers.buffers():  # the dropped keys may be the reason: they may not be finite
+                    buffer[:, :, first:longest].masked_fill_(is_dropped[:, None, :, None], 0)
+
+    def reorder_cache(self, rows: Tensor | Sequence[int]) -> None:
+        """Row i becomes what row `rows[i]` was."""
+        self.check_usable()
+        if not self.is_allocated:
+            return
+        rows, size = torch.as_tensor(rows, device=self.lengths.device), len(self.lengths)
+        is_index = rows.dim() == 1 and rows.dtype in (torch.int32, torch.int64) and 0 < len(rows) <= size
+        if not is_index or rows.min() < 0 or rows.max() >= size:
+            raise ValueError(f"rows must list up to {size} of the cache's {size} row numbers, not {rows.tolist()}.")
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+        filled = [buffer[:, :, : int(self.lengths.max())] for buffer in self.layers.buffers()]
+        with self.changing():
+            for buffer in (*filled, self.lengths, self.tokens, self.long_rope, self.last_hidden):
+                buffer[moved] = buffer[rows[moved]]
+
+    # ---- For the model and `generate` ----
+
+    def admit(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype, in_graph: bool) -> None:
+        """Checks that the cache suits this model and batch, and allocates it if need be."""
+        if self._made_for is not None and self._made_for != _describe(config):
+            raise ValueError(f"The cache was built for another model: {self._made_for}, not {_describe(config)}.")
+        if self.is_allocated:
+            own_device, own_dtype = self.last_hidden.device, self.last_hidden.dtype
+        else:
+            own_device, own_dtype = self._device or device, self._dtype or dtype
+        if (own_device, own_dtype) != (device, dtype):
+            raise ValueError(
+                f"The cache has dtype {own_dtype} on device {own_device}, but the model has {dtype} on {device}."
+            )
+        if not in_graph:
+            self._make_room(config, batch, device, dtype)
+        elif not self.is_allocated:
+            raise ValueError("A graph can't allocate a cache: give StaticCache max_batch_size, device and dtype.")
+        if batch > len(self.lengths):
+            raise ValueError(
+                f"A batch of {batch} rows is larger than the cache's max_batch_size of {len(self.lengths)}."
+            )
+
+    def reserve(self, columns: int) -> None:
+        if columns > self.max_cache_len:
+            raise ValueError(self.explain_overflow(columns))
+
+    def explain_overflow(self, columns: int) -> str:
+        return f"The cache is too short: {columns} columns are needed, and max_cache_len is {self.max_cache_len}."
+
+    def find_past(self, batch: int, tokens: int, cache_position: Tensor | None, checks: Checks) -> Past:
+        """Where `tokens` new columns go. It writes nothing."""
+        if cache_position is not None:
+            validation.require_indices("cache_position", cache_position)
+        is_odd = cache_position is not None and cache_position.shape != (tokens,)
+        position = None if self._ignores_positions or is_odd else cache_position
+        columns, lengths = self.columns, self.lengths[:batch]
+        if position is not None:
+            given = position.to(columns.device)
+            checks.require(
+                lambda: (given >= 0) & (given == given[0] + torch.arange(tokens, device=given.device)),
+                lambda: f"cache_position must count up one by one from 0 or later, not {given.tolist()}.",
+            )
+            columns = torch.minimum(columns, given[0].clamp(min=0))
+            lengths = self._count_real(columns)[:batch]
+        if checks.in_graph:
+            if tokens > self.max_cache_len:
+                raise ValueError(self.explain_overflow(tokens))
+            checks.require(lambda: columns + tokens <= self.max_cache_len, str)
+        else:
+            self.reserve(int(columns) + tokens)
+        return Past(columns, lengths, self.tokens[:batch], position is not None, is_odd)
+
+    def ignore_positions(self) -> None:
+        if not self._ignores_positions and not torch.compiler.is_compiling():
+            warnings.warn(
+                "cache_position does not have one entry for each new token. "
+                "This cache will ignore cache_position, and append, until it is reset.",
+                stacklevel=4,
+            )
+        self._ignores_positions = True
+
+    def note_writer(self, identity: int, in_graph: bool) -> None:
+        """A graph doesn't look at who wrote before, which would compile it twice."""
+        self.filled_by = identity if in_graph or self.filled_by in (None, identity) else SEVERAL_MODELS
+
+    @contextmanager
+    def writing(self, batch: int) -> Iterator[None]:
+        """Around a forward outside a graph. A refused first call doesn't fix the cache's batch, device or dtype."""
+        self.check_usable()
+        was_allocated, given_batch = self.is_allocated, self.max_batch_size
+        if isinstance(self, DynamicCache) and self.get_seq_length() and batch > len(self.lengths):
+            raise ValueError(f"A batch of {batch} rows can't continue a cache of {given_batch}. Reset it first.")
+        try:
+            yield
+        except Exception:
+            if not was_allocated:
+                self.layers, self.max_batch_size = torch.nn.ModuleList(), given_batch
+            raise
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other threads out for one `generate`, which can recompute whatever an interruption spoiled."""
+        _generating.setdefault(id(self), threading.get_ident())
+        self._check_thread()
+        try:
+            if self._is_torn:
+                self.reset()
+            yield
+        finally:
+            _generating.pop(id(self), None)
+
+    def check_usable(self) -> None:
+        self._check_thread()
+        if self._is_torn:
+            raise RuntimeError("The cache was interrupted in the middle of an update. It needs a reset().")
+
+    def _check_thread(self) -> None:
+        if _generating.get(id(self), threading.get_ident()) != threading.get_ident():
+            raise RuntimeError("Another thread's generate is using this cache. Give each thread its own.")
+
+    def _make_room(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype) -> None:
+        if not self.is_allocated:
+            self._allocate(config, self.max_batch_size or batch, self.max_cache_len, device, dtype)
+
+
+class DynamicCache(StaticCache):
+    """The same cache, doubling when it is full. Inside a graph it can't grow."""
+
+    FIRST_SIZE = 256
+
+    def __init__(self, config: ModelConfig | None = None, *, offloading: bool = False) -> None:
+        if config is not None:
+            validation.require_instance("config", config, ModelConfig)
+        self._start(config, None, self.FIRST_SIZE, offloading)
+        self._device = self._dtype = None
+
+    def reserve(self, columns: int) -> None:
+        if columns > self.max_cache_len:
+            slots = max(columns, 2 * self.max_cache_len)
+            self._allocate(self._config, len(self.lengths), slots, self.last_hidden.device, self.last_hidden.dtype)
+
+    def _make_room(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._config, self._made_for = config, _describe(config)
+        if not self.is_allocated or batch > len(self.lengths):
+            self._allocate(config, batch, self.max_cache_len, device, dtype)
+
+
+def require_cache(cache: Any) -> StaticCache:
+    if not isinstance(cache, StaticCache):
+        raise TypeError(
+            f"past_key_values must be a StaticCache or DynamicCache from fa_models, not a {validation.kind_of(cache)}."
+        )
+    return cache
+
+
+def _describe(config: ModelConfig) -> dict[str, Any]:
+    names = ("model_type", "num_hidden_layers", "hidden_size", "local_kv_heads", "head_dim")
+    return {name: getattr(config, name) for name in names}

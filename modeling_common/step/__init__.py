@@ -1,0 +1,1 @@
+"""The one unchecked call from tokens to logits, and its replay."""

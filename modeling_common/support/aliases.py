@@ -1,0 +1,96 @@
+"""transformers' 4.x and 5.x spellings of arguments and config keys, reduced to one of each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .validation import refuse
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
+SHORT_DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+QUANTISE = "load the unquantised checkpoint and apply torchao's quantize_"
+SPLIT = 'use one device, or tp_plan="auto" under torchrun'
+REFUSED_AT_LOAD = {
+    "quantization_config": QUANTISE,
+    "load_in_4bit": QUANTISE,
+    "load_in_8bit": QUANTISE,
+    "max_memory": SPLIT,
+    "offload_folder": SPLIT,
+    "gguf_file": "load the safetensors checkpoint that it was made from",
+}
+WITHOUT_EFFECT_AT_LOAD = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
+
+
+def either(**spellings: Any) -> Any:
+    """The value of an argument that has two names."""
+    given = {name: value for name, value in spellings.items() if value is not None}
+    first, *others = [*given.values()] or [None]
+    if any(other is not first for other in others):
+        raise TypeError(f"Give only one of {' and '.join(given)}.")
+    return first
+
+
+def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    """None stands for the checkpoint's own."""
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).removeprefix("torch.")
+    name = SHORT_DTYPES.get(name, name)
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)} or 'auto', not {dtype!r}.")
+    return DTYPES[name]
+
+
+def parse_device(device: Any) -> torch.device:
+    """A `device` or a `device_map` that names one device."""
+    if isinstance(device, dict):
+        if len(set(device.values())) != 1 or "disk" in device.values():
+            refuse("A device_map that splits or offloads the model", SPLIT)
+        device = next(iter(device.values()))
+    if device in ("balanced", "balanced_low_0", "sequential", "disk"):
+        refuse(f"device_map={device!r}", SPLIT)
+    if device == "auto":
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    if device is None:
+        return torch.get_default_device()
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"Device {device} was asked for, but torch finds no CUDA device.")
+    return torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
+
+
+def pop_placement(options: dict[str, Any]) -> tuple[torch.device, torch.dtype | None, str | None]:
+    """Removes the device, dtype and attention implementation from a loading call's keywords."""
+    for name, alternative in REFUSED_AT_LOAD.items():
+        if options.pop(name, None) not in (None, False):
+            refuse(name, alternative)
+    for name in WITHOUT_EFFECT_AT_LOAD:
+        options.pop(name, None)
+
+    def pop(*names: str) -> Any:
+        return either(**{name: options.pop(name, None) for name in names})
+
+    device, dtype = parse_device(pop("device", "device_map")), parse_dtype(pop("dtype", "torch_dtype"))
+    return device, dtype, pop("attn_implementation", "_attn_implementation")
+
+
+def config_fields(values: dict[str, Any]) -> dict[str, Any]:
+    """A config's keys in our spelling: `dtype`, a top-level `rope_theta`, and `rope_scaling` with a `rope_type`."""
+    values = dict(values)
+    if (torch_dtype := values.pop("torch_dtype", None)) is not None:
+        values["dtype"] = values.get("dtype") or torch_dtype
+    if "rope_scaling" in values or "rope_parameters" in values:
+        parameters = values.pop("rope_parameters", None)
+        rope = values.get("rope_scaling") or parameters or {}
+        if not isinstance(rope, Mapping) or any(isinstance(value, dict) for value in rope.values()):
+            raise ValueError(f"rope_scaling or rope_parameters must be one flat dictionary, not {rope!r}.")
+        rope = dict(rope)
+        for name in ("rope_theta", "partial_rotary_factor"):
+            if (value := rope.pop(name, None)) is not None:
+                values[name] = value
+        old_type = rope.pop("type", "default")
+        rope.setdefault("rope_type", old_type)
+        values["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    return values

@@ -1,0 +1,112 @@
+"""Every private torch API that the library uses. Each has a test, so that a new torch that changes one says which."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# ---- What is going on around a call ----
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`. The flag behind it is not."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_transformed() -> bool:
+    """Whether export, vmap or forward-mode gradients are at work. They understand only torch's own operators."""
+    if torch.compiler.is_compiling():
+        return is_exporting()
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_autocasting() -> bool:
+    """On any device."""
+    return torch._C._is_any_autocast_enabled()
+
+
+# ---- Watching operators ----
+
+
+class OperatorWatcher(TorchDispatchMode):
+    """While it is entered, its `__torch_dispatch__` receives every operator that this thread calls."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would import its compiler in order to switch it off, and that takes seconds
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, ours or anyone's, is receiving this thread's operators."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    return torch._C._DisableTorchDispatch()
+
+
+def writes_to_an_argument(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+# ---- Modules ----
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Its own, or those that were registered for every module."""
+    own = module._forward_hooks or module._forward_pre_hooks
+    return bool(own or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called."""
+    return module._compiled_call_impl is not None
+
+
+# ---- Compiling and exporting ----
+
+
+def more_recompiles() -> AbstractContextManager[Any]:
+    """Lifts the limit of 8 graphs for one function, past which `fullgraph=True` raises."""
+    if "torch._dynamo" not in sys.modules:  # nothing has been compiled
+        return nullcontext()
+    config = torch._dynamo.config
+    return config.patch(recompile_limit=max(config.recompile_limit, config.accumulated_recompile_limit))
+
+
+def assume(condition: Any) -> None:
+    """Tells the tracer a fact about sizes that come from a tensor's values, which it can't see."""
+    torch._check(condition)
+
+
+def register_mapping(kind: Callable[..., Mapping[str, Any]], name: str) -> None:
+    """Lets a compiled or exported function return a `kind`, which is built from (key, value) pairs."""
+    _pytree.register_pytree_node(
+        kind,  # type: ignore[arg-type]
+        lambda mapping: (list(mapping.values()), list(mapping)),
+        lambda values, keys: kind(zip(keys, values, strict=True)),
+        serialized_type_name=name,
+        flatten_with_keys_fn=lambda mapping: ([(_pytree.MappingKey(k), v) for k, v in mapping.items()], list(mapping)),
+    )
+
+
+# ---- CUDA ----
+
+
+def flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """The FlashAttention-2 inside torch. Its public form takes a length for each row only from torch 2.13 on."""
+    return torch.ops.aten._flash_attention_forward(*args, **kwargs)[0]
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()

@@ -1,0 +1,71 @@
+"""The project as a user installs it: built from a copy of the checkout, and run from somewhere else."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+CHECKOUT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARNING = "native CPU kernels"
+
+
+def run(*command, cwd, **variables):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))}
+    result = subprocess.run(command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, uncommitted changes included, as a fresh clone with no build products."""
+    copy, clone = tmp_path_factory.mktemp("copy"), tmp_path_factory.mktemp("clone")
+    shutil.copytree(CHECKOUT, copy, ignore=shutil.ignore_patterns(".git", ".venv*", "build"), dirs_exist_ok=True)
+    settings = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Snapshot"], ["clone", ".", clone]):
+        run("git", *settings, *arguments, cwd=copy)
+    return clone
+
+
+def install_and_ask(requirement, folder, **variables):
+    """Installs into a new environment that borrows this one's dependencies. Returns the command's stderr."""
+    venv.create(folder, symlinks=True)
+    python = folder / "bin" / "python"
+    (packages,) = folder.glob("lib/python*/site-packages")
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, cwd=folder, **variables)
+    assert [path.name for path in packages.iterdir() if path.suffix != ".dist-info"] == ["fa_models"]
+
+    # Plain path lines don't run those folders' own .pth files, so an editable install there stays out of sight.
+    borrowed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    location = run(python, "-c", "import fa_models; print(fa_models.__file__)", cwd=folder).stdout.strip()
+    assert Path(location).is_relative_to(packages)
+
+    question = ["What is the capital of France?", "--max-new-tokens", "16", "--device", "cpu"]
+    answer = run(folder / "bin" / "fa-models", "generate", MODEL, *question, cwd=folder, **variables)
+    assert "Paris" in answer.stdout
+    return answer.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_command_answers_with_a_flash_kernel(source, repository, tmp_path):
+    requirement = f"git+{repository.as_uri()}"
+    if source == "wheel":  # `build` makes an sdist, and the wheel from that
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository, cwd=tmp_path)
+        (requirement,) = tmp_path.glob("dist/*.whl")
+    stderr = install_and_ask(requirement, tmp_path / "environment")
+    assert "flash" in stderr.splitlines()[-1]
+    assert WARNING not in stderr
+
+
+def test_without_a_compiler_the_command_answers_and_warns_once(repository, tmp_path):
+    stderr = install_and_ask(f"git+{repository.as_uri()}", tmp_path / "environment", CC="false", CXX="false")
+    assert stderr.count(WARNING) == 1

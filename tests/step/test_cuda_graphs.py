@@ -1,0 +1,137 @@
+"""The CUDA path at released models' head sizes. Without a GPU, the same tests run over the doubles."""
+
+import contextlib
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+from fa_models.modeling_common.step import cuda_graph, replay
+from tests import runners, tiny
+from tests.doubles import cuda_graph as graph_double
+
+pytestmark = pytest.mark.filterwarnings("error:The decode step could not be captured")
+FLASH_ON_GPU = [runner for runner in runners.GPU if runner.provider]
+# The package's double reads lengths in Python, so the double of a graph can't record it.
+CAPTURED = [runners.CPU[1], runners.DOUBLED[3], *runners.GPU]
+WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.fixture
+def captures(runner):
+    """A mock that counts the graphs."""
+    with (
+        graph_double.installed() if runner.device == "cpu" else contextlib.nullcontext(),
+        mock.patch.object(cuda_graph, "_isolated", wraps=cuda_graph._isolated) as counter,
+    ):
+        yield counter
+
+
+def prompt(runner, *lengths):
+    ids, mask = tiny.pad([tiny.tokens(length, seed=length) for length in lengths], "left", device=runner.device)
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+@runners.only([*runners.DOUBLED[2:], *FLASH_ON_GPU])
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
+@pytest.mark.parametrize(("family", "kv_heads"), [("llama", 1), ("phi3", 4), ("gemma2", 2)])
+def test_prefill_and_decoding_match_the_reference(runner, family, kv_heads, head_dim):
+    """The rows and the window span several of the kernel's tiles, and the cache is long enough to be split."""
+    overrides = {"head_dim": head_dim, "num_key_value_heads": kv_heads, "max_position_embeddings": 512}
+    if family != "llama":
+        overrides["sliding_window"] = 150
+    if family == "gemma2":
+        overrides["query_pre_attn_scalar"] = head_dim // 2
+    model = runner.load(family, **overrides)
+    rows = [tiny.tokens(length + 3, seed=length) for length in (300, 148, 1)]
+    ids, mask = tiny.pad(rows, "left", device=runner.device)
+    cache, pieces = runner.cache(model, batch=4, length=1024), [200, 100, 1, 1, 1]
+    chunks = zip(ids.split(pieces, 1), mask.split(pieces, 1), strict=True)
+    cached = torch.cat([model(*chunk, past_key_values=cache).logits for chunk in chunks], dim=1)
+    for row, with_cache, without in zip(rows, cached, model(ids, mask).logits, strict=True):
+        expected = tiny.reference(family, row, **overrides)
+        runner.assert_close(without[-len(row) :], expected)
+        runner.assert_close(with_cache[-len(row) :], expected)
+        runner.assert_close(with_cache[-3:], expected[-3:])  # or the prompt would hide the steps' error
+
+
+@runners.only(CAPTURED)
+def test_replay_matches_uncaptured_steps(runner, family, captures):
+    model = runner.load(family)
+    cache = runner.cache(model, batch=2)
+    calls = [prompt(runner, *lengths) for lengths in ((2, 1), (9, 6))]
+    results = [model.generate(**call, max_new_tokens=12, past_key_values=cache, **WITH_LOGITS) for call in calls]
+    assert captures.call_count == 1
+    for call, result in zip(calls, results, strict=True):
+        cache.reset()  # the same tokens are fed, since rounding may break a tie the other way
+        expected = [model(**call, past_key_values=cache).logits[:, -1]]
+        for tokens in result.sequences[:, -12:-1].split(1, dim=1):
+            expected.append(model(tokens, past_key_values=cache).logits[:, -1])
+        runner.assert_close(torch.stack(result.logits), torch.stack(expected))
+
+
+def bytes_held(model):
+    if model.device.type == "cuda":
+        return torch.cuda.memory_allocated()
+    kept = replay._kept.get(model)
+    return sum(buffer.nbytes for buffer in kept.cache.buffers()) if kept else 0
+
+
+@runners.only(CAPTURED)
+def test_memory_stays_flat_over_many_prompts_and_is_given_back(runner, captures):
+    model, held = runner.load("mistral"), []
+    for length in range(1, 21):
+        model.generate(**prompt(runner, length), max_new_tokens=4 + length % 5)
+        held.append(bytes_held(model))
+    assert captures.call_count == 1
+    assert max(held[2:]) <= held[1]  # the second call makes anew the cuBLAS workspace that the capture dropped
+
+    for _ in range(5):
+        model.release_graph()
+        assert bytes_held(model) < held[1]
+        model.generate(**prompt(runner, 3), max_new_tokens=4)
+        assert bytes_held(model) <= held[1]
+
+
+@runners.only(CAPTURED)
+def test_a_worker_thread_captures_and_another_replays(runner, captures):
+    model = runner.load("llama")
+    call = {**prompt(runner, 5, 3), "max_new_tokens": 8, "do_sample": True, "seed": 0}
+    with ThreadPoolExecutor(1) as pool:
+        in_worker = pool.submit(model.generate, **call).result()
+    assert torch.equal(model.generate(**call), in_worker) and captures.call_count == 1
+
+
+@runners.only([runners.CPU[1], runners.GPU[4]])
+def test_sampling_works_after_a_failed_capture(runner, captures, monkeypatch):
+    model = runner.load("llama")
+    call = {**prompt(runner, 5), "max_new_tokens": 8, "do_sample": True}
+    torch.manual_seed(0)
+    expected = model.generate(**call)
+    model.release_graph()
+
+    forward = replay.Stepper._forward
+    monkeypatch.setattr(replay.Stepper, "_forward", lambda self, tokens: forward(self, tokens + 0 * int(tokens.max())))
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning, match="could not be captured"):
+        assert torch.equal(model.generate(**call), expected)
+
+
+@runners.only(FLASH_ON_GPU)
+def test_the_host_waits_for_the_gpu_only_every_few_tokens(runner):
+    model, call = runner.load("mistral"), prompt(runner, 5, 3)
+
+    def waits(new_tokens):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                model.generate(**call, max_new_tokens=new_tokens)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    waits(8)
+    assert 0 < waits(72) - waits(8) <= 64 // 4
