@@ -3,20 +3,34 @@ import os
 import pytest
 import torch
 
-from fa_models.modeling_common.backends import flash_package
 from tests import runners, tiny
 
 
 def pytest_configure():
-    if not os.environ.get("REQUIRE_GPU"):
-        return
-    if problem := flash_package.import_problem() if torch.cuda.is_available() else "no CUDA device":
-        raise pytest.UsageError(f"REQUIRE_GPU is set, but: {problem}")
+    if os.environ.get("REQUIRE_GPU") and not torch.cuda.is_available():
+        raise pytest.UsageError("REQUIRE_GPU is set, but there is no CUDA device.")
 
 
-def pytest_runtest_setup(item):
+def pytest_report_header():
+    reasons = {}
+    for runner in runners.ALL:
+        for family in tiny.FAMILIES:
+            if reason := runner.why_not(family):
+                reasons.setdefault(reason, {})[runner.name] = None
+    return "left out: " + "; ".join(f"{', '.join(names)} ({reason})" for reason, names in reasons.items())
+
+
+def can_run(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        return False
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "runner" not in parameters or not parameters["runner"].why_not(parameters.get("family"))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselects the tests of runners that this machine lacks, and of pairs that no machine can run."""
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
 
 
 @pytest.fixture(params=runners.params(runners.ALL))

@@ -1,6 +1,7 @@
 """Every way that attention can run, behind one interface for the tests."""
 
 import contextlib
+import importlib.util
 from dataclasses import dataclass
 from unittest import mock
 
@@ -52,6 +53,18 @@ class Runner:
     dtype: torch.dtype = torch.float32
     device: str = "cpu"
 
+    def why_not(self, family=None):
+        """Why no test of this runner and family can run here, or None. conftest.py leaves such tests out."""
+        if self.device == "cuda" and not torch.cuda.is_available():
+            return "no CUDA device"
+        if self.provider == "package" and importlib.util.find_spec("flash_attn") is None:
+            return "flash-attn is not installed"
+        if self.provider == "package" and self.device == "cuda" and flash_package.import_problem():
+            return "flash-attn's compiled kernels can't be imported"
+        if self.provider == "torch" and family == "gemma2":  # test_selection.py checks the refusal
+            return "torch's own flash kernel has no soft-cap for Gemma-2"
+        return None
+
     @contextlib.contextmanager
     def active(self):
         if self.provider is None:
@@ -60,14 +73,10 @@ class Runner:
             with pretend_cuda(self.provider, any_dtype=self.dtype == torch.float32):
                 yield
         else:
-            if self.provider == "package" and (problem := flash_package.import_problem()):
-                pytest.skip(problem)
             with mock.patch.object(selection, "flash_kernels", lambda device: (PROVIDERS[self.provider],)):
                 yield
 
     def load(self, family, **overrides):
-        if family == "gemma2" and self.provider == "torch":
-            pytest.skip("torch's own flash kernel has no soft-cap; test_selection.py checks the refusal")
         options = {"attn_implementation": self.implementation, "dtype": self.dtype, "device": self.device}
         model = AutoModelForCausalLM.from_pretrained(tiny.checkpoint(family, **overrides), **options)
         assert self.provider is None or model.attention_kernel == PROVIDERS[self.provider].name
@@ -116,3 +125,6 @@ def params(runners):
 def only(runners):
     """Narrows the `runner` fixture for one test."""
     return pytest.mark.parametrize("runner", params(runners), indirect=True)
+
+
+on_flash = only([runner for runner in ALL if runner.implementation == FLASH])

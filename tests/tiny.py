@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from fa_models import AutoModelForCausalLM
+
 VOCAB, WINDOW, THRESHOLD = 128, 4, 16
 COMMON = {
     "vocab_size": VOCAB,
@@ -71,6 +73,11 @@ def checkpoint(family, **overrides):
     return _write(family, json.dumps(overrides, sort_keys=True))[0]
 
 
+def load(family="llama", **options):
+    """This library's model. The options go to `from_pretrained`."""
+    return AutoModelForCausalLM.from_pretrained(checkpoint(family), **options)
+
+
 def oracle(family, **overrides):
     """transformers' model, with eager attention in float32."""
     return _write(family, json.dumps(overrides, sort_keys=True))[1]
@@ -83,6 +90,11 @@ def reference(family, tokens, **overrides):
 
 def tokens(count, seed=0):
     return torch.randint(1, VOCAB, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def feed(model, cache, tokens, **options):
+    """(tokens, vocab) logits of one row that continues a cache."""
+    return model(torch.tensor([tokens], device=model.device), past_key_values=cache, **options).logits[0]
 
 
 def pad(rows, side, pad_id=0, device="cpu"):

@@ -10,7 +10,7 @@ import fa_models
 from fa_models.modeling_common.export import formats
 from fa_models.scripts.main import main
 from tests import tiny
-from tests.test_reported_failures import OwnsItsCache
+from tests.padded.test_cache_objects import OwnsItsCache
 
 CAPACITY = 32
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

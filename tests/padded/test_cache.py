@@ -1,20 +1,17 @@
-"""The caches, driven by hand through `forward`."""
+"""What a cache holds, driven by hand through `forward`."""
 
-import copy
 import itertools
-import pickle
 import random
-import sys
-import threading
 
 import pytest
 import torch
 
-from fa_models import AutoModelForCausalLM, DynamicCache, StaticCache
+from fa_models import DynamicCache, StaticCache
 from tests import runners, tiny
 
-on_cpu = runners.only(runners.CPU)
-one_backend = runners.only(runners.CPU[:1])
+TOKENS = tiny.tokens(10)
+IDS = torch.tensor([TOKENS])
+FLASH = runners.CPU[0]
 
 
 class Mirror:
@@ -101,173 +98,48 @@ def test_any_sequence_on_a_growing_cache(runner, monkeypatch):
     assert mirror.cache.max_cache_len > 9
 
 
-def feed(model, cache, tokens, **options):
-    return model(torch.tensor([tokens], device=model.device), past_key_values=cache, **options).logits[0]
-
-
-# ---- LongRoPE ----
-
-
-def test_longrope_raises_at_the_crossing_and_keeps_the_cache(runner):
-    model, tokens = runner.load("phi3", **tiny.LONGROPE), tiny.tokens(20)
-    short, long = (tiny.reference("phi3", tokens[:n], **tiny.LONGROPE) for n in (tiny.THRESHOLD, 20))
-    cache = runner.cache(model)
-    runner.assert_close(feed(model, cache, tokens[:14]), short[:14])
-    with pytest.raises(ValueError, match="threshold of 16"):
-        feed(model, cache, tokens[14:17])
-    runner.assert_close(feed(model, cache, tokens[14:16]), short[14:])
-    with pytest.raises(ValueError, match="rope_table"):
-        feed(model, cache, tokens[16:17])
-
-    cache.reset()
-    runner.assert_close(torch.cat([feed(model, cache, tokens[:17]), feed(model, cache, tokens[17:])]), long)
-    cache.crop(10)
-    with pytest.raises(ValueError, match="threshold of 16"):  # crossing back
-        feed(model, cache, tokens[10:11])
-
-
-@on_cpu
-def test_longrope_rows_keep_their_own_tables_through_a_reorder(runner):
-    model, rows = runner.load("phi3", **tiny.LONGROPE), [tiny.tokens(5), tiny.tokens(18, seed=1)]
-    cache = runner.cache(model, batch=2)
-    model(*tiny.pad(rows, "left"), past_key_values=cache)
-    cache.reorder_cache([1, 0])
-    logits = model(torch.tensor([[7], [7]]), past_key_values=cache).logits[:, 0]
-    runner.assert_close(logits, torch.stack([tiny.reference("phi3", [*r, 7], **tiny.LONGROPE)[-1] for r in rows[::-1]]))
-
-
-@pytest.mark.parametrize("table", ["short", "long"])
-@one_backend
-def test_a_pinned_table_serves_both_sides_of_the_threshold(runner, table):
-    rope, tokens = tiny.LONGROPE["rope_scaling"], tiny.tokens(20)
-    both = {**rope, "short_factor": rope[f"{table}_factor"], "long_factor": rope[f"{table}_factor"]}
-    expected = tiny.reference("phi3", tokens, **{**tiny.LONGROPE, "rope_scaling": both})
-    for at_load, at_call in (({"rope_table": table}, {}), ({}, {"rope_table": table})):
-        model = AutoModelForCausalLM.from_pretrained(tiny.checkpoint("phi3", **tiny.LONGROPE), **at_load)
-        cache = runner.cache(model)
-        runner.assert_close(torch.cat([feed(model, cache, [token], **at_call) for token in tokens]), expected)
-
-
-@one_backend
-def test_dynamic_rope_ends_at_max_position_embeddings(runner):
-    model = runner.load("llama", max_position_embeddings=8, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
-    cache = runner.cache(model)
-    feed(model, cache, tiny.tokens(8))
-    with pytest.raises(ValueError, match=r"max_position_embeddings \(8"):
-        feed(model, cache, [1])
-
-
-# ---- Allocation, copies, threads and interruptions ----
-
-
-@one_backend
-def test_it_is_allocated_at_once_or_at_the_first_write(runner):
-    model = runner.load("llama")
-    ready, lazy = runner.cache(model, batch=2), StaticCache(model.config, max_cache_len=32)
-    assert ready.layers[1].keys.shape == (2, 2, 32, 16)
-    assert not list(lazy.buffers())
-    model(torch.ones(2, 3, dtype=torch.long), past_key_values=lazy)
-    assert [buffer.shape for buffer in lazy.buffers()] == [buffer.shape for buffer in ready.buffers()]
-    assert not ready.state_dict()
-
-
-@pytest.mark.parametrize(
-    "remake",
-    [lambda cache: cache, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache)), lambda c: c.double().float()],
-    ids=["written", "copied", "unpickled", "converted"],
-)
-@one_backend
-def test_a_cache_from_inference_mode_works_outside_it(runner, remake):
+@pytest.mark.parametrize("capacity", [8, 9, 64])
+def test_empty_slots_are_not_attended_to_and_a_full_cache_is_not_overrun(runner, capacity):
     model, tokens = runner.load("llama"), tiny.tokens(8)
-    with torch.inference_mode():
-        cache = StaticCache(model.config, max_cache_len=8)
-        feed(model, cache, tokens[:5])
-        cache = remake(cache)
-    runner.assert_close(feed(model, cache, tokens[5:]), tiny.reference("llama", tokens)[5:])
+    cache, logits = runner.cache(model, length=capacity), []
+    for piece in runner.tensor([tokens]).split([3, 1, 1, 1, 1, 1], dim=1):
+        with pytest.raises(ValueError, match=f"{capacity + 1} columns"):
+            model(runner.tensor([[1] * (capacity + 1 - cache.get_seq_length())]), past_key_values=cache)
+        logits.append(model(piece, past_key_values=cache).logits[0])
+    runner.assert_close(torch.cat(logits), tiny.reference("llama", tokens))
+
+
+def test_reset_clears_slots_that_are_not_finite(runner, family):
+    model, rows = runner.load(family), [tiny.tokens(6), tiny.tokens(1, seed=1)]
+    cache = runner.cache(model, batch=2)
+    for buffer in cache.buffers():
+        if buffer.is_floating_point():
+            buffer.fill_(torch.nan)
     cache.reset()
+    ids, mask = tiny.pad(rows, "left", device=runner.device)
+    logits = torch.cat([model(ids[:, i : i + 3], mask[:, i : i + 3], cache=cache).logits for i in (0, 3)], dim=1)
+    assert logits.isfinite().all()
+    for i, row in enumerate(rows):
+        runner.assert_close(logits[i, -len(row) :], tiny.reference(family, row))
 
 
-@one_backend
-def test_another_threads_generate_keeps_the_cache_to_itself(runner):
-    model, ids = runner.load("llama"), torch.tensor([tiny.tokens(5)])
-    cache, refusals = runner.cache(model), []
-    attempts = [
-        lambda: model.generate(ids, past_key_values=cache, max_new_tokens=2),
-        lambda: model(ids, past_key_values=cache),
-        lambda: cache.crop(1),
-        lambda: cache.reorder_cache([0]),
-        cache.reset,
-    ]
-
-    def attempt_each():
-        for attempt in attempts:
-            try:
-                attempt()
-            except RuntimeError as error:
-                refusals.append("Another thread" in str(error))
-
-    def in_another_thread(input_ids=None, scores=None):
-        thread = threading.Thread(target=attempt_each)
-        thread.start()
-        thread.join()
-        return scores
-
-    out = model.generate(ids, past_key_values=cache, max_new_tokens=3, logits_processor=[in_another_thread])
-    assert torch.equal(out, model.generate(ids, max_new_tokens=3))
-    in_another_thread()  # now it is free
-    assert refusals == [True] * 3 * len(attempts)
+@runners.only(runners.CPU)
+def test_cropping_away_keys_that_are_not_finite(runner):
+    model, (ids, mask) = runner.load("llama"), tiny.pad([TOKENS[:9], TOKENS[:3]], "left")
+    cache = model(ids, mask, use_cache=True).cache
+    model(inputs_embeds=torch.full((2, 3, 64), torch.nan), cache=cache)
+    cache.crop(9)
+    logits = model(torch.tensor([TOKENS[9:], TOKENS[3:4]]), cache=cache).logits
+    runner.assert_close(logits[:, 0], tiny.reference("llama", TOKENS)[[9, 3]])
 
 
-def interrupted(action, line):
-    """Presses Ctrl-C before the action's `line`-th line in the cache's files. False if it has fewer."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        if not frame.f_globals.get("__name__", "").endswith((".cache", ".cache_buffers", ".chunk", ".attention")):
-            return None
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
-
-
-@pytest.mark.parametrize("action", ["feed", "grow", "crop", "reorder", "reset"])
-@one_backend
-def test_after_ctrl_c_anywhere_the_cache_is_right_or_asks_for_a_reset(runner, action, monkeypatch):
-    monkeypatch.setattr(DynamicCache, "FIRST_SIZE", 8)
-    model, rows = runner.load("llama"), torch.tensor([tiny.tokens(12), tiny.tokens(12, seed=1)])
-    expected, outcomes = tiny.oracle("llama")(rows).logits, set()
-    actions = {
-        "feed": lambda: model(rows[:, 5:7], past_key_values=cache),
-        "grow": lambda: cache.reserve(9),
-        "crop": lambda: cache.crop(3),
-        "reorder": lambda: cache.reorder_cache([1, 0]),
-        "reset": lambda: cache.reset(),
-    }
-    filled = model(rows[:, :5], use_cache=True).past_key_values
-    for line in itertools.count():
-        cache = copy.deepcopy(filled)
-        if not interrupted(actions[action], line):
-            break
-        try:
-            cache.check_usable()
-            outcomes.add("right")
-        except RuntimeError as error:
-            assert "needs a reset()" in str(error)
-            outcomes.add("reset")
-            cache.reset()
-        cache.crop(6)
-        start = cache.get_seq_length()
-        order = [1, 0] if start and cache.tokens[0, 0] == rows[1, 0] else [0, 1]
-        runner.assert_close(model(rows[order, start:], past_key_values=cache).logits, expected[order, start:])
-    assert outcomes == {"right", "reset"}
-    assert torch.is_grad_enabled()
+def test_a_refused_call_leaves_no_trace_on_the_cache():
+    model = FLASH.load("llama")
+    cache = StaticCache(model.config, max_cache_len=12)
+    with pytest.raises(ValueError, match="out of range"):
+        model(IDS + tiny.VOCAB, cache=cache)
+    model(IDS.expand(2, -1), cache=cache)  # the refused batch of one did not fix its size
+    with pytest.raises(ValueError, match="max_cache_len"):
+        model(IDS, cache=cache, cache_position=torch.arange(3))
+    model(IDS[:, 2:3], cache=cache, cache_position=torch.tensor([2]))  # nor are positions ignored
+    assert cache.get_seq_length() == 3

@@ -52,8 +52,6 @@ def test_a_sliding_layer_reads_only_its_window(config_file):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_all_tokens_are_generated_though_the_model_wants_to_stop(config_file, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     config = AutoConfig.from_pretrained(config_file(eos_token_id=list(range(1, 96))))
     engine = TorchEngine(AutoModelForCausalLM.from_config(config).to(device), "")
     engine.generate([[3, 4, 5], [6, 7, 8]], 2)  # a device's first call is slow

@@ -1,0 +1,95 @@
+"""Loading from the hub, through the real client and a server on loopback."""
+
+import huggingface_hub
+import pytest
+
+from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from tests.checkpoint.folders import SINGLE, assert_same, load
+from tests.hub import GATED, TOKEN, serving
+
+
+@pytest.fixture
+def hub(tmp_path, sharded, monkeypatch):
+    with serving() as server:
+        server.repos = {"maker/model": sharded, GATED: sharded}
+        for name, value in {
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", huggingface_hub.HfApi(server.url).list_repo_files)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+        yield server
+
+
+@pytest.mark.filterwarnings("error:The hub failed")
+@pytest.mark.parametrize("is_mirror", [False, True], ids=["the hub", "a mirror with bare 404s"])
+def test_the_hub_is_asked_only_for_what_is_needed(hub, sharded, is_mirror):
+    hub.is_mirror = is_mirror
+    for name in ("consolidated.safetensors", "pytorch_model.bin"):
+        (sharded / name).write_text("another format")
+    assert AutoConfig.from_pretrained("maker/model").hidden_size == 64
+    assert set(hub.asked) == {"config.json"}
+    assert_same(load("maker/model"))
+    assert not {"consolidated.safetensors", "pytorch_model.bin"} & set(hub.asked)
+
+
+def test_token_subfolder_and_cache_dir(hub, folder, sharded, tmp_path):
+    folder.rename(sharded / "inner")
+    assert_same(load(GATED, token=TOKEN, subfolder="inner", cache_dir=tmp_path / "mine"))
+    assert len(list((tmp_path / "mine").glob(f"*/snapshots/*/inner/{SINGLE}"))) == 1
+
+
+def test_a_cached_model_loads_offline_without_retries(hub, monkeypatch, recwarn):
+    load("maker/model")
+    hub.is_down, hub.asked = True, []
+    assert_same(load("maker/model"))
+    assert SINGLE not in hub.asked  # a file that isn't cached would be retried for many seconds
+    hub.asked.clear()
+    assert_same(load("maker/model", local_files_only=True))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_same(load("maker/model"))
+    assert not hub.asked
+    assert not [warning for warning in recwarn if "hub" in str(warning.message)]
+
+
+def test_a_half_cached_model_says_that_the_hub_failed(hub):
+    AutoConfig.from_pretrained("maker/model")
+    hub.is_down = True
+    with pytest.warns(UserWarning, match="hub failed"), pytest.raises(OSError, match=r"cached copy.*connection"):
+        load("maker/model")
+
+
+def test_a_file_added_by_a_later_commit_is_found(hub, sharded):
+    (sharded / "generation_config.json").unlink()
+    load("maker/model")
+    (sharded / "generation_config.json").write_text('{"top_k": 7}')
+    assert GenerationConfig.from_pretrained("maker/model").top_k == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        (GATED, {}, "gated.*licence.*token"),
+        ("maker/modle", {}, "maker/modle.*spelling"),
+        ("./no/such/folder", {}, "neither a folder nor"),
+        ("maker/model", {"revision": "v9"}, "no revision 'v9'"),
+        ("maker/model", {"local_files_only": True}, "not a folder or a cached model"),
+    ],
+)
+def test_a_hub_failure_is_named(hub, name, options, cause):
+    for loader in (AutoModelForCausalLM, AutoTokenizer):
+        with pytest.raises(OSError, match=cause):
+            loader.from_pretrained(name, **options)
+
+
+def test_an_unreachable_hub_and_a_pickled_repository(hub, folder):
+    hub.repos["maker/old"] = folder
+    (folder / SINGLE).rename(folder / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match=r"pickled \.bin"):
+        load("maker/old")
+    hub.is_down = True
+    with pytest.raises(OSError, match=r"could not be fetched.*connection"):
+        load("maker/model")

@@ -1,0 +1,57 @@
+"""Adapters from the real peft package."""
+
+import pytest
+import torch
+
+from fa_models import AutoModelForCausalLM
+from tests import tiny
+from tests.integrations.checks import IDS, assert_generates_as, load, load_in_transformers
+
+peft = pytest.importorskip("peft")
+
+
+def test_a_lora_trains_and_generate_uses_it_merged_or_not(family, tmp_path):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", exclude_modules=["lm_head"])
+    model = peft.get_peft_model(load(family), config)
+    optimizer, losses = torch.optim.Adam(model.train().parameters(), lr=0.01), []
+    for _ in range(6):
+        losses.append(model(input_ids=IDS, labels=IDS).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.8 * losses[0]
+
+    model.eval().save_pretrained(tmp_path / "adapter")
+    theirs = peft.PeftModel.from_pretrained(load_in_transformers(family), tmp_path / "adapter")
+    assert_generates_as(model, theirs)
+    assert_generates_as(peft.PeftModel.from_pretrained(load(family), tmp_path / "adapter"), theirs)
+    with model.disable_adapter():
+        assert_generates_as(model, tiny.oracle(family))
+    with pytest.raises(ValueError, match="Merge adapters first"):
+        model.get_base_model().save_pretrained(tmp_path / "merged")
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_generates_as(model.get_base_model(), theirs)
+    assert_generates_as(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), theirs)
+
+
+def test_a_lora_on_gemmas_scaled_embeddings(tmp_path):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["embed_tokens"], init_lora_weights=False)
+    theirs = peft.get_peft_model(load_in_transformers("gemma2"), config)
+    theirs.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert_generates_as(peft.PeftModel.from_pretrained(load("gemma2"), tmp_path), theirs)
+
+
+def test_prompt_tuning_trains_and_is_refused_by_generate():
+    model = peft.get_peft_model(load(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    model(input_ids=IDS, labels=IDS).loss.backward()
+    assert model.prompt_encoder["default"].embedding.weight.grad.any()
+    with pytest.raises(ValueError, match="prompt tuning"):
+        model.generate(input_ids=IDS, max_new_tokens=2)
+
+
+def test_prefix_tuning_is_refused():
+    model = peft.get_peft_model(load(), peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    with pytest.raises(TypeError, match="from fa_models, not a transformers"):
+        model(input_ids=IDS)
+    with pytest.raises(ValueError, match="prefix tuning"):
+        model.generate(input_ids=IDS, max_new_tokens=2)
