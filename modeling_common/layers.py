@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from .backends.interface import soft_cap
 from .kernels import dispatch
 from .kernels.cpu import library
+from .weights import QuantizedWeight, products
 
 __all__ = ["Embedding", "Gate", "Linear", "RMSNorm", "soft_cap"]
 
@@ -33,6 +34,8 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if isinstance(weight, QuantizedWeight):
+            return products.linear(x, weight, bias)
         if (kernels := dispatch.kernels_for(x, weight, bias)) is not None and not _torch_multiplies_faster(x):
             return kernels.linear(x, weight, bias)
         return F.linear(x, weight, bias)
@@ -52,7 +55,10 @@ class Embedding(nn.Embedding):
         _draw(self.weight, std)
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        embeddings = super().forward(input_ids)
+        if isinstance(self.weight, QuantizedWeight):
+            embeddings = products.embedding(input_ids, self.weight)
+        else:
+            embeddings = super().forward(input_ids)
         # The scale is rounded to the model's dtype first, as it was in training.
         return embeddings if self.embed_scale == 1 else embeddings * embeddings.new_full((), self.embed_scale)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..files.source import ADAPTER_FILE, Source
 from ..support import aliases
-from .memory import allocate
+from ..weights.memory import allocate
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM

@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ..kernels.dispatch import PLAIN_TYPES
+from ..weights import QuantizedWeight
 
 PACKAGE = __name__.partition(".")[0] + "."
 
@@ -15,7 +16,7 @@ def is_plain(model: nn.Module) -> bool:
         not torch._C._is_any_autocast_enabled()
         and not is_intercepted(model)
         and all(_is_ours(module) for module in model.modules())
-        and all(type(parameter) in PLAIN_TYPES for parameter in model.parameters())
+        and all(type(parameter) in (*PLAIN_TYPES, QuantizedWeight) for parameter in model.parameters())
     )
 
 

@@ -17,6 +17,7 @@ from ..backends.interface import AttentionSpec
 from ..kernels.cpu.tape import Tape
 from ..padded.cache import StaticCache
 from ..support.value_checks import prechecked
+from ..weights import stored_tensors
 from .cuda_graph import CudaGraph
 from .plain import has_own_forward, is_intercepted, is_plain
 
@@ -76,7 +77,7 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _constants(model: "CausalLM") -> Any:
     """What a graph takes for fixed in a model. Weights' values are not: they are read at each replay."""
-    tensors = [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (*model.parameters(), *model.buffers())]
+    tensors = [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in stored_tensors(model)]
     modules = [
         (type(module), [value for value in vars(module).values() if isinstance(value, float | str | AttentionSpec)])
         for module in model.modules()
@@ -98,7 +99,7 @@ class Stepper:
         self.recorder = recorder_for(model, compiles) if is_plain(model) and not is_watched else None
         self._model_signature = (_constants(model), compiles) if self.uses_graph else None
         # A recording holds addresses. They must stay valid even if a callback or a thread re-points a weight.
-        self._weights = [weight.untyped_storage() for weight in model.parameters()] if self.recorder else []
+        self._weights = [weight.untyped_storage() for weight in stored_tensors(model)] if self.recorder else []
 
     @property
     def uses_graph(self) -> bool:

@@ -1,15 +1,17 @@
 """Every private torch API that the library uses. Each has a test, so that a new torch that changes one says which."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
 
 # ---- What is going on around a call ----
 
@@ -57,6 +59,24 @@ def writes_to_an_argument(operator: Any) -> bool:
 
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+# ---- Tensor subclasses ----
+
+
+def wrapper_tensor(kind: type[Wrapper], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Wrapper:
+    """A tensor with no memory of its own. Every operator on it goes to `kind.__torch_dispatch__`."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    given = dict(zip(argument_names(operator), args, strict=False), **kwargs)
+    return [given.get(argument.name) for argument in operator._schema.arguments if argument.is_write]
+
+
+def map_instances(kind: type[Wrapper], function: Callable[[Wrapper], Any], nested: Any) -> Any:
+    """`nested` lists, tuples and dictionaries, with `function` applied to each `kind` in them."""
+    return _pytree.tree_map_only(kind, function, nested)
 
 
 # ---- Modules ----

@@ -1,0 +1,161 @@
+"""A model with quantised weights is ordinary PyTorch. Its reference is the same weights, expanded."""
+
+import copy
+import io
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fa_models import AutoModelForCausalLM
+from fa_models.modeling_common.kernels.cpu import library
+from fa_models.modeling_common.layers import Embedding, Linear
+from fa_models.modeling_common.weights import FORMATS, QuantizedWeight, is_quantized, memory_footprint
+from fa_models.modeling_common.weights.formats import format as format_module
+
+from .. import tiny
+
+IDS = torch.tensor([tiny.tokens(9)])
+
+
+def load():
+    return AutoModelForCausalLM.from_pretrained(
+        tiny.checkpoint("llama", intermediate_size=96, tie_word_embeddings=True)
+    )
+
+
+def quantize(layer, name="q4_0"):
+    blocks = FORMATS[name].to_blocks(layer.weight)
+    layer.weight = nn.Parameter(QuantizedWeight.from_blocks(blocks, FORMATS[name], torch.float32), requires_grad=False)
+    return layer
+
+
+@pytest.fixture
+def model():
+    model = load()
+    for layer in model.model.modules():
+        if isinstance(layer, Linear | Embedding):
+            quantize(layer)
+    model.tie_weights()
+    return model
+
+
+@pytest.fixture
+def reference(model):
+    reference = load()
+    reference.load_state_dict(model.state_dict())
+    return reference
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS).logits
+
+
+def test_without_kernels_layers_are_expanded_in_pieces(model, reference, monkeypatch):
+    monkeypatch.setattr(library, "AVAILABLE", False)
+    monkeypatch.setattr(format_module, "PIECE_WEIGHTS", 1)
+    for each in (model, reference):
+        each.set_attn_implementation("eager")
+    assert is_quantized(model) and not is_quantized(reference)
+    torch.testing.assert_close(logits(model), logits(reference))
+
+
+def test_the_kernels_differ_from_the_reference_by_rounding(model, reference):
+    assert (logits(model) - logits(reference)).std() < 0.05 * logits(reference).std()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_casting_keeps_the_blocks_and_the_tie(model, mode):
+    before, address = logits(model), model.lm_head.weight.blocks.data_ptr()
+    with mode():
+        model.to(torch.float64)
+        assert (model.dtype, model.device) == (torch.float64, torch.device("cpu"))
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert model.lm_head.weight.blocks.data_ptr() == address
+        assert torch.equal(logits(model.float()), before)
+
+
+def test_off_the_cpu_a_weight_is_in_ggufs_layout(model):
+    layer = model.to("meta").lm_head
+    assert layer.weight.blocks.shape == (tiny.VOCAB, 2 * 18) and layer.weight.blocks.is_meta
+    assert layer(torch.empty(3, 64, device="meta")).shape == (3, tiny.VOCAB)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_blocks_of_its_own(model, duplicate):
+    other = duplicate(model)
+    assert other.lm_head.weight is other.model.embed_tokens.weight and isinstance(other.lm_head.weight, nn.Parameter)
+    assert other.lm_head.weight.blocks.data_ptr() != model.lm_head.weight.blocks.data_ptr()
+    assert memory_footprint(other) == memory_footprint(model)
+    assert torch.equal(logits(other), logits(model))
+
+
+def test_a_state_dict_is_saved_and_loaded(model):
+    before, file = logits(model), io.BytesIO()
+    assert list(model.state_dict()) == list(load().state_dict())
+    torch.save(model.state_dict(), file)
+    model.lm_head.weight.blocks.zero_()
+    model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert torch.equal(logits(model), before)
+
+
+def test_other_operators_see_the_weight_expanded_and_cannot_write_to_it(model, reference):
+    weight, x = model.lm_head.weight, torch.randn(2, 64)
+    assert torch.equal(F.linear(x, weight), F.linear(x, reference.lm_head.weight))
+    for write in (
+        weight.zero_,
+        lambda: weight.__setitem__(0, 1),
+        lambda: torch.neg(x, out=weight),
+        lambda: setattr(weight, "data", weight + 1),
+    ):
+        with pytest.raises(RuntimeError, match="quantised to q4_0 can't be changed"):
+            write()
+
+
+def test_replayed_steps_follow_a_replaced_weight(model):
+    for name in ("q4_0", "q8_0"):
+        model.model.layers[0].mlp.up_proj = quantize(Linear(64, 96), name)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            ids = model.generate(IDS, max_new_tokens=6, do_sample=False)
+        with torch.no_grad():
+            assert torch.equal(model(ids[:, :-1]).logits.argmax(-1)[:, -6:], ids[:, -6:])
+
+
+@pytest.mark.parametrize("takes_gradients", [False, True])
+def test_a_layer_compiles_whole_and_can_be_cast_afterwards(takes_gradients):
+    layers = nn.Sequential(quantize(Embedding(tiny.VOCAB, 64)), nn.LayerNorm(64), quantize(Linear(64, 20, bias=True)))
+    with torch.set_grad_enabled(takes_gradients):
+        assert torch.equal(torch.compile(layers, fullgraph=True, backend="aot_eager")(IDS), layers(IDS))
+    assert layers.double()(IDS).dtype is torch.float64
+
+
+def test_lora_trains_as_on_the_expanded_weights_and_is_not_merged(model, reference):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    gradients = []
+    for base in (reference, model):
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(base, config)
+        embeddings = base.get_input_embeddings()(IDS).requires_grad_()  # so that no layer rounds its input
+        adapted(inputs_embeds=embeddings, labels=IDS).loss.backward()
+        gradients.append([parameter.grad for parameter in adapted.parameters() if parameter.requires_grad])
+    torch.testing.assert_close(*gradients)
+    with pytest.raises(RuntimeError, match="adapter can't be merged"):
+        adapted.merge_and_unload()
+
+
+def test_the_footprint_counts_blocks_and_a_tied_table_once(model):
+    sizes = [p.numel() * (18 / 32 if p.dim() == 2 else 4) for p in load().parameters()]
+    assert memory_footprint(model, buffers=False) == sum(sizes)
+
+
+def test_the_footprint_falls_after_torchao():
+    quantization = pytest.importorskip("torchao.quantization")
+    layer = Linear(256, 64)
+    quantization.quantize_(layer, quantization.Int8WeightOnlyConfig())
+    assert 256 * 64 < memory_footprint(layer) < 1.1 * 256 * 64
