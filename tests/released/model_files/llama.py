@@ -1,0 +1,97 @@
+"""Llama 1 to 3, and the models that share its architecture."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from fa_models.modeling_common.attention import AttentionSpec, Chunk, attend
+from fa_models.modeling_common.causal_lm import CausalLM
+from fa_models.modeling_common.config import ModelConfig
+from fa_models.modeling_common.layers import Embedding, Gate, Linear, RMSNorm
+
+
+@dataclass(init=False)
+class LlamaConfig(ModelConfig):
+    model_type = "llama"
+
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    max_position_embeddings: int = 2048
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+
+class LlamaForCausalLM(CausalLM):
+    config_class = LlamaConfig
+    tp_plan: ClassVar = {
+        **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "columns"),
+        **dict.fromkeys(("o_proj", "down_proj"), "rows"),
+    }
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__(config, LlamaModel)
+
+
+class LlamaModel(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(LlamaDecoderLayer(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, hidden: Tensor, chunk: Chunk) -> Tensor:
+        """From embeddings to final states, both (batch, tokens, hidden_size)."""
+        for layer in self.layers:
+            hidden = layer(chunk.observe(hidden), chunk)
+        return self.norm(hidden)
+
+
+class LlamaDecoderLayer(nn.Module):
+    def __init__(self, config: LlamaConfig, layer: int) -> None:
+        super().__init__()
+        self.self_attn = LlamaAttention(config, layer)
+        self.mlp = LlamaMLP(config)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, hidden: Tensor, chunk: Chunk) -> Tensor:
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), chunk)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class LlamaAttention(nn.Module):
+    def __init__(self, config: LlamaConfig, layer: int) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        self.spec = AttentionSpec(layer, scale=config.head_dim**-0.5)
+        query_size = config.num_attention_heads * config.head_dim
+        key_size = config.num_key_value_heads * config.head_dim
+        self.q_proj = Linear(config.hidden_size, query_size, bias=config.attention_bias)
+        self.k_proj = Linear(config.hidden_size, key_size, bias=config.attention_bias)
+        self.v_proj = Linear(config.hidden_size, key_size, bias=config.attention_bias)
+        self.o_proj = Linear(query_size, config.hidden_size, bias=config.attention_bias)
+
+    def forward(self, hidden: Tensor, chunk: Chunk) -> Tensor:
+        by_head = (*hidden.shape[:2], -1, self.head_dim)  # (batch, tokens, heads, head_dim)
+        query = self.q_proj(hidden).view(by_head)
+        key = self.k_proj(hidden).view(by_head)
+        value = self.v_proj(hidden).view(by_head)
+        attended = attend(chunk.rotate(query), chunk.rotate(key), value, chunk, self.spec)
+        return self.o_proj(attended.flatten(2))
+
+
+class LlamaMLP(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
+        self.gate = Gate(config.hidden_act)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(self.gate(self.gate_proj(hidden), self.up_proj(hidden)))
