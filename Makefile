@@ -3,6 +3,10 @@ MODEL       = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT      = Explain in two sentences why the sky is blue.
 TORCH      ?= 2.13.0
 EXECUTORCH ?= 1.5.1
+REPORT     ?= gpu-report.txt
+# torch's CUDA builds bring their own Triton. A CPU build gets the same one, for the tests under Triton's interpreter.
+TRITON_FOR_2.11.0 = --pin triton==3.6.0
+TRITON_FOR_2.13.0 = --pin triton==3.7.1
 override REQUIRE_GPU := $(filter-out 0,$(REQUIRE_GPU))
 export REQUIRE_GPU
 
@@ -12,11 +16,14 @@ PREPARE = "$(PYTHON)" .ci/prepare.py $(VENV)
 else
 VENV    = .venv
 PREPARE = python3 .ci/prepare.py $(VENV) --torch "$(TORCH)"
+TRITON  = $(TRITON_FOR_$(TORCH))
 endif
 BIN   = $(VENV)/bin
 FLASH = --flash-attn "$(FLASH_ATTN)" $(if $(REQUIRE_GPU),--require-gpu)
+# With xdist, a worker for each core. Work stealing keeps a file's tests together, so that few fixtures are built twice.
+WORKERS = $$($(BIN)/python -c "import xdist" 2>/dev/null && echo --numprocesses logical --maxprocesses 8 --dist worksteal)
 
-.PHONY: run test test-slow test-all lint bench clean
+.PHONY: run test test-slow test-all gpu-check lint bench clean
 .NOTPARALLEL:
 
 # Through the environment, so that neither make nor the shell interprets the prompt.
@@ -27,17 +34,20 @@ run:
 	@$(BIN)/fa-models generate $(ARGS) -- "$(MODEL)" "$$PROMPT_TEXT"
 
 test:
-	@$(PREPARE) --extras test $(FLASH)
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	@$(PREPARE) --extras test $(TRITON) $(FLASH)
+	$(BIN)/python -m pytest -m "not slow" $(WORKERS) $(ARGS)
 
 test-slow:
-	@$(PREPARE) --extras test executorch --pin "executorch==$(EXECUTORCH)" $(FLASH)
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	@$(PREPARE) --extras test executorch --pin "executorch==$(EXECUTORCH)" $(TRITON) $(FLASH)
+	$(BIN)/python -m pytest -m slow $(WORKERS) $(ARGS)
 
 test-all: test test-slow
 
+gpu-check:
+	@"$(or $(PYTHON),python3)" .ci/gpu_check.py "$(REPORT)" $(ARGS)
+
 lint:
-	@$(PREPARE) --extras test
+	@$(PREPARE) --extras test $(TRITON)
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy -p fa_models
@@ -47,6 +57,6 @@ bench:
 	$(BIN)/fa-models bench "$(MODEL)" $(ARGS)
 
 clean:
-	rm -rf .venv .venv-overlay build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-overlay build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
 	rm -f modeling_common/kernels/cpu/_native*.so
 	find models modeling_common scripts tests -name __pycache__ -prune -exec rm -rf {} +

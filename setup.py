@@ -53,7 +53,10 @@ setup(
         "flash": ["flash-attn>=2.7"],
         "executorch": ["executorch>=1.5.1", "torchao"],
         "bench": ["transformers>=5", "llama-cpp-python", "gguf"],
-        "test": ["pytest", "transformers>=5", "peft", "torchao", "einops", "build", "ruff", "mypy", "types-tqdm"],
+        "test": [
+            *("pytest", "pytest-xdist", "build", "ruff", "mypy", "types-tqdm", "import-linter"),
+            *("transformers>=5", "peft", "torchao", "einops", "gguf", "triton; sys_platform == 'linux'"),
+        ],
     },
     entry_points={"console_scripts": ["fa-models = fa_models.scripts.main:main"]},
 )

@@ -52,7 +52,7 @@ class Environment:
         return Path(self.evaluate("import sysconfig; print(sysconfig.get_path('purelib'))"))
 
     def install(self, *arguments: str, optional: bool = False, **variables: str) -> bool:
-        impatient = ["--retries=1", "--timeout=15"] if optional else []  # there may be no network
+        impatient = ["--retries=0", "--timeout=10"] if optional else []  # there may be no network
         command = [self.python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *impatient]
         return subprocess.run([*command, *arguments], env=os.environ | variables, check=not optional).returncode == 0
 
@@ -111,7 +111,7 @@ class Environment:
             self.install(self.torch, *tools, optional=self.is_overlay)
             and self.install(*flags, PYTHON_ONLY_FLASH_ATTN, optional=self.is_overlay, **variables)
         ):
-            say("Could not install it; the tests that need it will skip")
+            say("Could not install it; the tests that need it are left out")
 
 
 def say(message: str) -> None:
@@ -139,16 +139,6 @@ def has_gpu() -> bool:
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
-def require_gpu_packages(python: str | Path) -> None:
-    checks = {
-        "import torch; torch.cuda.init()": "no CUDA device is visible to torch",
-        "import flash_attn": "flash-attn is missing, or was built for another torch",
-    }
-    for code, problem in checks.items():
-        if subprocess.run([python, "-c", code]).returncode:
-            sys.exit(f"REQUIRE_GPU: {problem} ({python})")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -162,9 +152,6 @@ def main() -> None:
     if args.require_gpu and not has_gpu():
         sys.exit("REQUIRE_GPU: no CUDA device")
     environment = Environment(args.folder, args.torch)
-    if args.require_gpu and environment.is_overlay:
-        require_gpu_packages(sys.executable)
-
     environment.create()
     environment.install_project()
     environment.install_requirements(args.extras, args.pin)
@@ -172,8 +159,6 @@ def main() -> None:
         return
     if has_gpu() and not environment.is_overlay:
         environment.install_prebuilt_flash_attn(args.flash_attn)
-    if args.require_gpu:
-        require_gpu_packages(environment.python)
     if not environment.has("flash_attn"):
         environment.install_python_only_flash_attn()
 

@@ -3,10 +3,13 @@ import os
 import pytest
 import torch
 
-from tests import runners, tiny
+from tests import runners, smollm, tiny
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # xdist's workers inherit these. Each has one core, and the tests that ask for more threads must not spin on it.
+        os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", TORCHINDUCTOR_COMPILE_THREADS="1")
     if os.environ.get("REQUIRE_GPU") and not torch.cuda.is_available():
         raise pytest.UsageError("REQUIRE_GPU is set, but there is no CUDA device.")
 
@@ -31,6 +34,11 @@ def pytest_collection_modifyitems(config, items):
     """Deselects the tests of runners that this machine lacks, and of pairs that no machine can run."""
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("smollm") and not smollm.is_available():
+        pytest.skip(f"{smollm.NAME} is not cached, and the hub can't be reached")
 
 
 @pytest.fixture(params=runners.params(runners.ALL))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from fa_models import MistralForCausalLM
+from tests import smollm
 from tests.checkpoint.folders import (
     EMBEDDING,
     HEAD,
@@ -168,8 +169,8 @@ print((status("VmHWM") - before) / model.get_memory_footprint())
 
 
 @pytest.mark.slow
+@pytest.mark.smollm
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_loading_peaks_at_little_more_than_the_weights():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    load(name)  # downloading is not measured
-    assert 0.95 < float(subprocess.check_output([sys.executable, "-c", PEAK, name])) < 1.15
+    load(smollm.NAME)  # downloading is not measured
+    assert 0.95 < float(subprocess.check_output([sys.executable, "-c", PEAK, smollm.NAME])) < 1.15

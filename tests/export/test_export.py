@@ -9,11 +9,10 @@ import torch
 import fa_models
 from fa_models.modeling_common.export import formats
 from fa_models.scripts.main import main
-from tests import tiny
+from tests import smollm, tiny
 from tests.padded.test_cache_objects import OwnsItsCache
 
 CAPACITY = 32
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_LAYER = {"num_hidden_layers": 1}
 slow = pytest.mark.slow
 
@@ -62,6 +61,8 @@ def export_file(checkpoint, output, *flags, length=CAPACITY):
 
 
 def exported(checkpoint, output, *flags, length=CAPACITY):
+    if output.suffix == ".pte":
+        pytest.importorskip("executorch")
     assert export_file(checkpoint, output, *flags, length=length) == 0
     return formats.load("executorch" if output.suffix == ".pte" else "pt2", output)
 
@@ -175,11 +176,10 @@ def test_a_pt2_file_runs_where_this_library_cannot_be_imported(gemma, tmp_path):
 
 @slow
 def test_longrope_on_executorch_with_the_runners_metadata(tmp_path):
-    from executorch.runtime import Runtime
-
+    runtime = pytest.importorskip("executorch.runtime")
     checkpoint = tiny.checkpoint("phi3", **tiny.LONGROPE, **ONE_LAYER, eos_token_id=[2, 9])
     assert_never_mixes_rope_tables(exported(checkpoint, tmp_path / "model.pte", "--max-chunk-len", 20))
-    program = Runtime.get().load_program(tmp_path / "model.pte")
+    program = runtime.Runtime.get().load_program(tmp_path / "model.pte")
     assert {name: program.load_method(name).execute([]) for name in program.method_names - {"forward"}} == {
         "get_max_seq_len": [20],
         "get_max_context_len": [CAPACITY],
@@ -203,6 +203,7 @@ def test_a_pinned_rope_table_crosses_the_threshold(table):
 
 @slow
 def test_quantising_leaves_the_model_alone_and_needs_only_torch_to_run(tmp_path):
+    pytest.importorskip("torchao")
     model, tokens = load("gemma2", **ONE_LAYER), tiny.tokens(9)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     torch.export.save(fa_models.export(model, CAPACITY, quantize="int8"), tmp_path / "model.pt2")
@@ -214,10 +215,9 @@ def test_quantising_leaves_the_model_alone_and_needs_only_torch_to_run(tmp_path)
 
 @slow
 def test_a_model_that_torchao_has_quantised_needs_only_torch_to_run(tmp_path):
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
+    quantization = pytest.importorskip("torchao.quantization")
     model, tokens = load("llama", **ONE_LAYER), tiny.tokens(9)
-    quantize_(model, Int8WeightOnlyConfig())
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
     torch.export.save(fa_models.export(model, CAPACITY), tmp_path / "model.pt2")
     expected = model(torch.tensor([tokens])).logits[0, -1]
     torch.testing.assert_close(run_with_torch_alone(tmp_path / "model.pt2", tokens), expected, atol=1e-4, rtol=1e-4)
@@ -234,10 +234,11 @@ def test_a_quantised_executorch_file_is_small_and_close(scheme, bytes_a_weight, 
 
 
 @slow
+@pytest.mark.smollm
 def test_a_real_model_gives_the_librarys_greedy_text():
-    model = fa_models.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    model = fa_models.AutoModelForCausalLM.from_pretrained(smollm.NAME, dtype=torch.float32)
     chat = [{"role": "user", "content": "What is gravity?"}]
-    tokenizer = fa_models.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = fa_models.AutoTokenizer.from_pretrained(smollm.NAME)
     tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     expected = model.generate(torch.tensor([tokens]), max_new_tokens=24, do_sample=False)[0].tolist()
     program, start = fa_models.export(model, 64).module(), 0

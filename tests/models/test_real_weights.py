@@ -5,8 +5,9 @@ import torch
 import transformers
 
 from fa_models import AutoModelForCausalLM, AutoTokenizer
+from tests.smollm import NAME
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.smollm
 IMPLEMENTATIONS = ("flash_attention_2", "sdpa", "eager")
 
 

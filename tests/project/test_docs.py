@@ -12,8 +12,12 @@ PAGES = {
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)  # ```py marks those that need more than a CPU
 
 
+@pytest.mark.smollm
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if EXAMPLE.search(text)])
 def test_examples_run(page, tmp_path, monkeypatch):
+    for package in ("peft", "torchao"):
+        if re.search(f"^(import|from) {package}", PAGES[page], re.MULTILINE):
+            pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for example in EXAMPLE.findall(PAGES[page]):

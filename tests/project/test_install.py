@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from tests import smollm
+
+pytestmark = [pytest.mark.slow, pytest.mark.smollm]
 
 CHECKOUT = Path(__file__).parents[2]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARNING = "native CPU kernels"
 
 
@@ -50,7 +51,7 @@ def install_and_ask(requirement, folder, **variables):
     assert Path(location).is_relative_to(packages)
 
     question = ["What is the capital of France?", "--max-new-tokens", "16", "--device", "cpu"]
-    answer = run(folder / "bin" / "fa-models", "generate", MODEL, *question, cwd=folder, **variables)
+    answer = run(folder / "bin" / "fa-models", "generate", smollm.NAME, *question, cwd=folder, **variables)
     assert "Paris" in answer.stdout
     return answer.stderr
 

@@ -7,8 +7,9 @@ import torch
 import transformers
 
 import fa_models
+from tests.smollm import NAME
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.smollm
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 UNFINISHED = [*CHAT, {"role": "assistant", "content": "Well,"}]
 
