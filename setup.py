@@ -51,6 +51,7 @@ setup(
     ],
     extras_require={
         "flash": ["flash-attn>=2.7"],
+        "gguf": ["gguf>=0.19"],
         "executorch": ["executorch>=1.5.1", "torchao"],
         "bench": ["transformers>=5", "llama-cpp-python", "gguf"],
         "test": [

@@ -21,6 +21,8 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 POSITIVE = ("rms_norm_eps", "rope_theta", "partial_rotary_factor", "query_pre_attn_scalar")
 CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+OWN_QUANTIZATION = {"quant_method": "fa_models", "version": 1}  # what `save_pretrained` writes for a quantised model
+WINDOW_FIELDS = {"sliding_window", "layer_types"}
 
 
 @dataclass(init=False)
@@ -58,8 +60,7 @@ class ModelConfig:
         model_type = values.pop("model_type", self.model_type)
         if model_type not in (self.model_type, *self.other_model_types):
             raise ValueError(f"This is a {model_type} config, not a {self.model_type} one. Use the Auto classes.")
-        if values.get("quantization_config"):
-            validation.refuse("A quantised checkpoint (quantization_config)", aliases.QUANTISE)
+        _check_quantization(values.pop("quantization_config", None))  # each weight knows its own format
         self._name_or_path = ""
         self._tensor_parallel_size = 1
         vars(self).update({field.name: field.default for field in dataclasses.fields(self)})
@@ -136,7 +137,7 @@ class ModelConfig:
                 f"num_attention_heads ({self.num_attention_heads})."
             )
         self._validate_size()
-        self.layer_windows  # noqa: B018  (reading it checks it)
+        self.layer_windows  # noqa: B018  (the property raises for a bad window)
         frequencies.validate(self)
 
     def _validate_size(self) -> None:
@@ -163,8 +164,8 @@ class ModelConfig:
 
     @classmethod
     def from_pretrained(cls: type[Config], name_or_path: str | os.PathLike[str], **options: Any) -> Config:
-        """From a hub id, a folder or a JSON file. Keywords that don't locate the file override its fields."""
-        return cls.from_dict(read_config(name_or_path, options), **options)
+        """From a hub id, a folder, a JSON file or a GGUF file. Keywords that don't locate it override its fields."""
+        return cls.from_dict(read_config(name_or_path, options, cls.model_type), **options)
 
     def to_dict(self) -> dict[str, Any]:
         """In the spelling that transformers 4.x and 5.x both read."""
@@ -183,12 +184,38 @@ class ModelConfig:
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
 
 
-def read_config(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
-    """The contents of config.json. Removes the keywords that locate it from `options`."""
+def _check_quantization(stated: Any) -> None:
+    if not stated or stated == OWN_QUANTIZATION:
+        return
+    if isinstance(stated, dict) and stated.get("quant_method") == OWN_QUANTIZATION["quant_method"]:
+        raise ValueError(
+            f"This checkpoint's quantization_config is {stated}, and this release reads only {OWN_QUANTIZATION}. "
+            "Upgrade this library."
+        )
+    validation.refuse("A checkpoint that another library quantised (quantization_config)", aliases.QUANTISE)
+
+
+def read_config(
+    name_or_path: str | os.PathLike[str], options: dict[str, Any], model_type: str | None = None
+) -> dict[str, Any]:
+    """The contents of config.json. Removes the keywords that locate it from `options`.
+
+    `model_type` is the one that the caller expects, if it expects any.
+    """
     path = Path(os.path.expanduser(name_or_path))
-    is_json_file = path.suffix == ".json" and path.is_file()
-    source = Source.from_options(path.parent if is_json_file else name_or_path, options)
-    values = read_json(path) if is_json_file else source.read_json("config.json")
+    if path.suffix == ".json" and path.is_file():
+        Source.from_options(path.parent, options)
+        return {**read_json(path), "_name_or_path": os.fspath(name_or_path)}
+    if model_type is None and options.keys() & WINDOW_FIELDS:
+        model_type = "mistral"
+    return config_in(Source.from_options(name_or_path, options), model_type)
+
+
+def config_in(source: Source, model_type: str | None) -> dict[str, Any]:
+    values = source.read_json("config.json")
     if values is None:
         raise FileNotFoundError(source.explain_missing("config.json"))
-    return {**values, "_name_or_path": os.fspath(name_or_path)}
+    # GGUF stores a Mistral as a Llama, without its window. Only the caller can tell the two apart.
+    if source.gguf and values["model_type"] == "llama" and model_type == "mistral":
+        values |= {"model_type": "mistral", "sliding_window": None}
+    return {**values, "_name_or_path": source.name}

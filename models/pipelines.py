@@ -9,7 +9,8 @@ from .modeling_common.files.source import HUB_OPTIONS
 from .modeling_common.support import validation
 from .modeling_common.text.tokenizer import AutoTokenizer
 
-_LOAD_OPTIONS = ("device", "device_map", "dtype", "torch_dtype", "trust_remote_code", *HUB_OPTIONS)
+_PLACEMENT = ("device", "device_map", "dtype", "torch_dtype")
+_LOAD_OPTIONS = (*_PLACEMENT, "gguf_file", "quantize", "trust_remote_code", *HUB_OPTIONS)
 _DEFAULT_NEW_TOKENS = 256
 _DEFAULT_TEMPERATURE = 0.7
 
@@ -23,11 +24,11 @@ def pipeline(
     use_fast: bool = True,
     **options: Any,
 ) -> "TextGenerationPipeline":
-    """`model` and `tokenizer` are objects, hub ids or folders. Keywords that don't load them apply to every call."""
+    """`model` and `tokenizer` are objects, or names to load. Keywords that don't load them apply to every call."""
     if task != "text-generation":
         raise ValueError(f'The only pipeline is "text-generation", not {task!r}. Use transformers for other tasks.')
     if model is None:
-        raise ValueError("pipeline needs model=: a hub id, a folder or a loaded model.")
+        raise ValueError("pipeline needs model=: a hub id, a folder, a GGUF file or a loaded model.")
     loading = {name: value for name in _LOAD_OPTIONS if (value := options.pop(name, None)) is not None}
     loading |= model_kwargs or {}
     if loading.get("device") == -1:  # a pipeline's old name for the CPU

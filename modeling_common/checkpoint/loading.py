@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from ..backends.selection import choose_backend
-from ..config import ModelConfig, read_config
+from ..config import ModelConfig, config_in
 from ..engine.settings import GenerationConfig
+from ..files.gguf_file import FLOATS
 from ..files.source import Source
 from ..layers import Embedding, Linear, RMSNorm
-from ..support import aliases
-from . import weights
+from ..support import aliases, validation
+from . import quantizing, weights
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM
@@ -27,8 +28,9 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
     device, dtype, implementation = aliases.pop_placement(options)
     config = options.pop("config", None)
     implementation = implementation or getattr(config, "_attn_implementation", None)
-    values = read_config(name_or_path, dict(options)) if config is None else config.to_dict()
+    quantizing.check_choice(quantize := options.pop("quantize", None))
     source = Source.from_options(name_or_path, options)
+    values = config_in(source, model_class.config_class.model_type) if config is None else config.to_dict()
     config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
     model = skeleton(model_class, config)
     if ranks:
@@ -37,8 +39,13 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
         choose_backend(implementation, model.attention_needs(device, known_dtype))
 
     stored = weights.match_tensors(model, weights.list_tensors(source))
-    trained_in = config.dtype or weights.DTYPES[stored[weights.EMBEDDING].dtype]
-    config.dtype = dtype = dtype or trained_in
+    if ranks and (quantize or quantizing.is_stored_quantized(stored)):
+        validation.refuse("Tensor parallelism of a quantised model", "use one device, or the unquantised checkpoint")
+    formats = quantizing.choose_formats(model, stored, quantize)
+    trained_in = config.dtype or (None if source.gguf else FLOATS.get(stored[weights.EMBEDDING].kind))
+    # A quantised GGUF file has no dtype. On a GPU, flash attention needs 16 bits.
+    config.dtype = dtype = dtype or trained_in or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+    quantizing.warn_of_expansion(source.name, stored, dtype)
     if dtype == torch.float16 and (trained_in == torch.bfloat16 or config.overflows_float16):
         warnings.warn(
             f"{source.name} was not trained in float16, and its activations may overflow it. Prefer bfloat16.",
@@ -46,7 +53,7 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
         )
     model.generation_config = GenerationConfig.from_checkpoint(source.read_json("generation_config.json"), config)
     with torch.inference_mode(False):
-        weights.read_weights(model, stored, device, dtype, ranks.split(model) if ranks else weights.read_whole)
+        weights.read_weights(model, stored, formats, device, dtype, ranks.split(model) if ranks else None)
     model.set_attn_implementation(implementation)
     return model.eval().requires_grad_(ranks is None)
 

@@ -1,4 +1,4 @@
-"""`save_pretrained`: a folder that this library and transformers both load."""
+"""`save_pretrained`: a folder that this library loads, and transformers too unless the model is quantised."""
 
 import json
 import os
@@ -7,12 +7,17 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
+from torch import Tensor
 
+from ..config import OWN_QUANTIZATION
 from ..kernels.dispatch import PLAIN_TYPES
+from ..weights import QuantizedWeight, is_quantized
 from .loading import skeleton
-from .weights import EMBEDDING, HEAD, INDEX_FILE, SINGLE_FILE
+from .safetensors_files import INDEX_FILE, SINGLE_FILE
+from .weights import EMBEDDING, HEAD
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM
@@ -21,12 +26,15 @@ if TYPE_CHECKING:
 def save_pretrained(model: "CausalLM", folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
     folder = Path(folder).expanduser()
     tensors = _checked_state(model)
-    is_tied = tensors[HEAD].data_ptr() == tensors[EMBEDDING].data_ptr()
+    is_tied = _address(tensors[HEAD]) == _address(tensors[EMBEDDING])
     if is_tied:
         del tensors[HEAD]
     config = model.config.from_dict(model.config.to_dict(), dtype=model.dtype, tie_word_embeddings=is_tied).to_dict()
     config.pop("auto_map", None)  # it names code files that are not saved
-    split = split_torch_state_dict_into_shards(tensors, max_shard_size=max_shard_size)
+    if is_quantized(model):
+        config["quantization_config"] = OWN_QUANTIZATION
+    sizes = {name: _stand_in(tensor) for name, tensor in tensors.items()}
+    split = split_torch_state_dict_into_shards(sizes, max_shard_size=max_shard_size)
     documents = {
         "generation_config.json": model.generation_config.to_dict(),
         "config.json": {**config, "architectures": [type(model).__name__]},
@@ -38,10 +46,29 @@ def save_pretrained(model: "CausalLM", folder: str | os.PathLike[str], max_shard
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
         staging = Path(temporary)
         for filename, names in split.filename_to_tensors.items():
-            save_file({name: tensors[name].contiguous() for name in names}, staging / filename, {"format": "pt"})
+            _write_shard({name: tensors[name] for name in names}, staging / filename)
         for filename, document in documents.items():
             (staging / filename).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
         _swap_in(staging, folder)
+
+
+def _address(tensor: Tensor) -> int:
+    return (tensor.blocks if isinstance(tensor, QuantizedWeight) else tensor).data_ptr()
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """A tensor of the size that this one will have in the file. A weight's blocks are copied only shard by shard."""
+    if not isinstance(tensor, QuantizedWeight):
+        return tensor
+    return torch.empty(len(tensor), tensor.format.row_bytes(tensor.shape[1]), dtype=torch.uint8, device="meta")
+
+
+def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
+    """A quantised matrix is written as GGUF's blocks, and its format goes in the metadata. See docs/quantization.md."""
+    quantized = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, QuantizedWeight)}
+    plain = tensors | {name: tensor.to_blocks() for name, tensor in quantized.items()}
+    metadata = {"format": "pt"} | {name: tensor.format.name for name, tensor in quantized.items()}
+    save_file({name: tensor.contiguous() for name, tensor in plain.items()}, path, metadata)
 
 
 def _checked_state(model: "CausalLM") -> dict[str, Any]:
@@ -50,10 +77,11 @@ def _checked_state(model: "CausalLM") -> dict[str, Any]:
     expected = skeleton(type(model), model.config).state_dict()
     for name in sorted(tensors.keys() | expected.keys()):
         tensor = tensors.get(name)
-        if type(tensor) not in PLAIN_TYPES or name not in expected or tensor.shape != expected[name].shape:  # type: ignore[union-attr]
+        can_be_written = type(tensor) in PLAIN_TYPES or isinstance(tensor, QuantizedWeight)
+        if not can_be_written or name not in expected or tensors[name].shape != expected[name].shape:
             raise ValueError(
                 f"The model can't be saved, because {name} is not as its config describes it. "
-                "Merge adapters first; quantised and split models can't be saved."
+                "Merge adapters first. Split models, and those quantised by another library, can't be saved."
             )
     return tensors
 

@@ -1,92 +1,31 @@
-"""Reads a checkpoint's safetensors files into a model that was built on the meta device."""
+"""Reads a checkpoint's tensors into a model that was built on the meta device."""
 
 import math
-import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ..files.source import ADAPTER_FILE, Source
+from ..files.gguf_file import FLOATS
+from ..files.source import Source
 from ..support import aliases
+from ..weights import Format, QuantizedWeight
+from ..weights.formats.format import pieces
 from ..weights.memory import allocate
+from . import gguf_files, safetensors_files
+from .stored import Stored
 
 if TYPE_CHECKING:
     from ..causal_lm import CausalLM
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-STRAY = re.compile(r"rotary_emb\.inv_freq$")  # Llama-2-era files saved these buffers
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
-
-
-@dataclass(frozen=True)
-class Stored:
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except SafetensorError as error:
-        with path.open("rb") as raw:
-            is_pointer = raw.read(23) == b"version https://git-lfs"
-        if is_pointer:
-            raise ValueError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.") from error
-        raise ValueError(f"{path} is truncated or damaged ({error}). Download it again.") from error
-
-
-def _find_files(source: Source) -> list[Path]:
-    """Never by glob: other formats share the .safetensors ending."""
-    if path := source.find(SINGLE_FILE):
-        return [path]
-    index = source.read_json(INDEX_FILE)
-    if index is None:
-        raise FileNotFoundError(source.explain_missing(f"{SINGLE_FILE} or {INDEX_FILE}"))
-    weight_map = index.get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise ValueError(f"{INDEX_FILE} of {source.name} has no weight_map from tensors to files.")
-    names = sorted(set(weight_map.values()))
-    for name in names:
-        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:  # it splits on either slash
-            raise ValueError(f"{INDEX_FILE} of {source.name} points outside its folder, at {name}.")
-    paths = []
-    for name in names:
-        if (path := source.find(name)) is None:
-            raise FileNotFoundError(f"{source.name} lacks the shard {name}, which its index lists. Download it again.")
-        paths.append(path)
-    return paths
+ReadShare = Callable[[str, Any], Tensor]  # from a tensor's name and its view, the part that this process holds
 
 
 def list_tensors(source: Source) -> dict[str, Stored]:
-    """By the model's names for them. It reads only the files' headers."""
-    stored: dict[str, Stored] = {}
-    for path in _find_files(source):
-        with _open(path) as file:
-            for key in file.keys():  # noqa: SIM118  (not a dictionary)
-                name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
-                if name in stored:
-                    raise ValueError(f"The tensor {name} is stored twice, in {stored[name].path} and {path}.")
-                if not STRAY.search(key):
-                    view = file.get_slice(key)
-                    stored[name] = Stored(path, key, tuple(view.get_shape()), view.get_dtype())
-    if source.find(ADAPTER_FILE):
-        warnings.warn(
-            f"{source.name} also holds a peft adapter, which is not applied. Use peft.PeftModel.from_pretrained.",
-            stacklevel=4,
-        )
-    return stored
+    return gguf_files.list_tensors(source.gguf) if source.gguf else safetensors_files.list_tensors(source)
 
 
 def match_tensors(model: "CausalLM", stored: dict[str, Stored]) -> dict[str, Stored]:
@@ -106,43 +45,50 @@ def match_tensors(model: "CausalLM", stored: dict[str, Stored]) -> dict[str, Sto
             for name, shape in expected.items()
             if name in stored and stored[name].shape != shape
         ],
-        f"quantised (instead, {aliases.QUANTISE})": [
-            f"{name} ({tensor.dtype})" for name, tensor in stored.items() if tensor.dtype not in DTYPES
+        f"quantised by another library (instead, {aliases.QUANTISE})": [
+            f"{name} ({tensor.kind})"
+            for name, tensor in stored.items()
+            if not (tensor.kind in FLOATS or tensor.format or tensor.expanded_from_bytes)
         ],
     }
-    if report := [f"Tensors {problem}: {_list_some(names)}." for problem, names in problems.items() if names]:
+    if report := [f"Tensors {problem}: {list_some(names)}." for problem, names in problems.items() if names]:
         raise ValueError(f"{model.name_or_path} does not fit {type(model).__name__}. {' '.join(report)}")
     return stored
 
 
-def _list_some(names: list[str], most: int = 6) -> str:
+def list_some(names: list[str], most: int = 6) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def read_whole(name: str, view: Any) -> Tensor:
-    return view[...]
 
 
 def read_weights(
     model: "CausalLM",
     stored: dict[str, Stored],
+    formats: dict[str, Format],
     device: torch.device,
     dtype: torch.dtype,
-    read: Callable[[str, Any], Tensor] = read_whole,
+    read_share: ReadShare | None = None,
 ) -> None:
     """Copies each tensor out of its file, so that the model doesn't depend on the file afterwards.
 
-    A file is mapped for one tensor at a time and the largest go first, so the peak is hardly more than the weights.
+    Those in `formats` are held quantised. A file is open for one tensor at a time, and the largest go first, while
+    the others' memory is still untouched. So the peak is hardly more than the weights.
     """
-    names = sorted(stored, key=lambda name: -math.prod(stored[name].shape))
-    empties = allocate(
-        [read(name, torch.empty(stored[name].shape, device="meta")).shape for name in names], device, dtype
-    )
-    for name in names:
-        with _open(stored[name].path) as file:
-            weight = empties.pop(0).copy_(read(name, file.get_slice(stored[name].key)))
+    shapes = {name: torch.Size(tensor.shape) for name, tensor in stored.items() if name not in formats}
+    if read_share:
+        shapes = {name: read_share(name, torch.empty(shape, device="meta")).shape for name, shape in shapes.items()}
+    matrices = [(format, stored[name].shape) for name, format in formats.items()]
+    empties = dict(zip(shapes, allocate([*shapes.values()], device, dtype), strict=True))
+    empties |= zip(formats, QuantizedWeight.allocate(matrices, device, dtype), strict=True)
+
+    for name in sorted(stored, key=lambda name: -math.prod(stored[name].shape)):
+        weight = empties.pop(name)
+        with stored[name].open() as view:
+            if read_share:
+                weight.copy_(read_share(name, view))
+            else:
+                _fill(weight, view, are_blocks=stored[name].format is not None)
         if name in (EMBEDDING, HEAD) and model.config.tie_word_embeddings and not _other_table(model, name).is_meta:
-            if torch.equal(weight, _other_table(model, name)):
+            if _are_equal(weight, _other_table(model, name)):
                 model.lm_head.weight = model.model.embed_tokens.weight = _other_table(model, name)
                 continue
             warnings.warn(
@@ -150,9 +96,27 @@ def read_weights(
             )
             model.config.tie_word_embeddings = False
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
     model.tie_weights()
+
+
+def _fill(weight: Tensor, view: Any, are_blocks: bool) -> None:
+    """A few rows at a time, so that a matrix is never whole in a wider type than the model keeps it in."""
+    if weight.dim() < 2:
+        weight.copy_(view[...])
+        return
+    for rows in pieces(len(weight), math.prod(weight.shape[1:])):
+        if not isinstance(weight, QuantizedWeight):
+            weight[rows] = view[rows]
+        else:
+            weight.fill(view[rows] if are_blocks else weight.format.to_blocks(view[rows]), rows.start)
 
 
 def _other_table(model: "CausalLM", name: str) -> nn.Parameter:
     return model.get_parameter(HEAD if name == EMBEDDING else EMBEDDING)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):  # without expanding them
+        return first.format == second.format and torch.equal(first.blocks, second.blocks)
+    return torch.equal(first, second)

@@ -15,6 +15,7 @@ from ..padded.cache import StaticCache
 from ..rope.frequencies import validate_table
 from ..support import validation
 from ..support.value_checks import Checks
+from ..weights import is_quantized
 from . import quantization
 from .cache import ExportedCache, Step
 
@@ -52,6 +53,10 @@ class ModelWithCache(nn.Module):
             raise TypeError(f"export needs a model from fa_models, not a {kind}. Merge any adapters first.")
         if model.config.local_kv_heads != model.config.num_key_value_heads:
             raise ValueError("A model that is split over several processes can't be exported. Load it whole.")
+        if is_quantized(model):
+            raise ValueError(
+                "A quantised model can't be exported. Export the unquantised checkpoint, with export's own quantize."
+            )
         check_lengths(model.config, max_cache_len, max_chunk_len)
         validate_table(rope_table)
         self.max_chunk_len = max_chunk_len or max_cache_len

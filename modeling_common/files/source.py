@@ -1,6 +1,7 @@
 """Where a checkpoint's files come from: a folder, or the hub one file at a time."""
 
 import fnmatch
+import functools
 import json
 import os
 import warnings
@@ -9,6 +10,9 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+
+from . import gguf_config
+from .gguf_file import GgufFile, is_gguf
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 CONNECTION = "the connection, HF_HUB_OFFLINE and local_files_only"
@@ -21,24 +25,36 @@ OTHER_FORMATS = {
         "Convert them once: load them in transformers and call save_pretrained."
     ),
     "consolidated*": "Its consolidated weights are in their maker's own format: use the Hugging Face conversion.",
-    "*.gguf": "It holds GGUF files: load the safetensors checkpoint that they were made from.",
+    "*.gguf": "It holds GGUF files. Add one's name after a slash, or pass it as gguf_file=: {found}.",
 }
+MADE_FROM_GGUF = {"config.json": gguf_config.model_config, "generation_config.json": gguf_config.generation_config}
 
 
 class Source:
-    """A checkpoint folder or hub repository. Nothing is downloaded until it is asked for by name."""
+    """A checkpoint folder, a hub repository, or a GGUF file in either. Nothing is downloaded until it is asked for."""
 
-    def __init__(self, name_or_path: str | os.PathLike[str], subfolder: str | None = None, **hub_options: Any) -> None:
-        self.name = os.fspath(name_or_path)
+    def __init__(
+        self,
+        name_or_path: str | os.PathLike[str],
+        subfolder: str | None = None,
+        gguf_file: str | os.PathLike[str] | None = None,
+        **hub_options: Any,
+    ) -> None:
+        self.name = self.location = os.fspath(name_or_path)  # the location is the folder or the repository
+        self.gguf_filename = None if gguf_file is None else os.fspath(gguf_file)
+        if self.gguf_filename is not None:
+            self.name = os.path.join(self.location, os.path.expanduser(self.gguf_filename))
+        if self.gguf_filename is None or not self.name.startswith(self.location):  # or gguf_file is a whole path
+            self.location, self.gguf_filename = _split_off_gguf(self.name)
         self.subfolder = subfolder or ""
         self.hub_options = hub_options
         if hub_options.get("cache_dir"):
             hub_options["cache_dir"] = Path(hub_options["cache_dir"]).expanduser()
-        path = Path(os.path.expanduser(self.name))
-        if path.suffix == ".gguf":
-            raise ValueError(f"{self.name} is a GGUF file. Load the safetensors checkpoint that it was made from.")
+        path = Path(os.path.expanduser(self.location))
         if path.is_file():
-            raise NotADirectoryError(f"{self.name} is a file. Give the folder that holds config.json and the weights.")
+            raise NotADirectoryError(
+                f"{self.location} is a file. Give the folder that holds the checkpoint, or a GGUF file alone."
+            )
         self.folder = path / self.subfolder if path.is_dir() else None
 
     @classmethod
@@ -46,7 +62,19 @@ class Source:
         """Removes the keywords that locate a checkpoint from `options`, a `from_pretrained` call's."""
         options.pop("trust_remote_code", None)  # no code from a checkpoint is ever run
         given = {key: value for key in HUB_OPTIONS if (value := options.pop(key, None)) is not None}
-        return cls(name_or_path, options.pop("subfolder", None), **given)
+        return cls(name_or_path, options.pop("subfolder", None), options.pop("gguf_file", None), **given)
+
+    @functools.cached_property
+    def gguf(self) -> GgufFile | None:
+        """The GGUF file that is the whole checkpoint, if one was named. The files beside it are then never read."""
+        return None if self.gguf_filename is None else GgufFile(self.gguf_filename, self._find_gguf_part)
+
+    def _find_gguf_part(self, filename: str) -> Path:
+        if (path := self.find(filename)) is not None:
+            return path
+        if filename != self.gguf_filename:
+            raise FileNotFoundError(f"{self.location} lacks {filename}, a part of {self.gguf_filename}. Download it.")
+        raise FileNotFoundError(self.explain_missing(filename))
 
     def find(self, filename: str) -> Path | None:
         """The file's local path, or None if the checkpoint has no such file."""
@@ -57,7 +85,7 @@ class Source:
         except errors.LocalEntryNotFoundError as error:
             if self._cached_file() is None:
                 raise OSError(
-                    f"{self.name} is not a folder or a cached model, and it could not be fetched from the hub. "
+                    f"{self.location} is not a folder or a cached model, and it could not be fetched from the hub. "
                     f"Check the name, {CONNECTION}."
                 ) from error
             if not _is_http_404(error.__cause__):  # a mirror's way to say that there is no such file
@@ -67,17 +95,19 @@ class Source:
             return None
         except errors.GatedRepoError as error:
             raise PermissionError(
-                f"{self.name} is gated. Accept its licence on its hub page, then run `hf auth login` or pass token=."
+                f"{self.location} is gated. Accept its licence on the hub, then run `hf auth login` or pass token=."
             ) from error
         except errors.RevisionNotFoundError as error:
-            raise FileNotFoundError(f"{self.name} has no revision {self.hub_options.get('revision')!r}.") from error
+            raise FileNotFoundError(f"{self.location} has no revision {self.hub_options.get('revision')!r}.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise FileNotFoundError(
-                f"{self.name} is neither a folder nor a model on the hub. Check the spelling; "
+                f"{self.location} is neither a folder nor a model on the hub. Check the spelling; "
                 "for a private model, run `hf auth login` or pass token=."
             ) from error
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
+        if self.gguf is not None:
+            return MADE_FROM_GGUF[filename](self.gguf) if filename in MADE_FROM_GGUF else None
         path = self.find(filename)
         return None if path is None else read_json(path)
 
@@ -86,7 +116,7 @@ class Source:
         if self.folder is None and not self.hub_options.get("local_files_only"):
             options = {key: self.hub_options.get(key) for key in ("revision", "token")}
             try:
-                paths = [Path(name) for name in huggingface_hub.list_repo_files(self.name, **options)]
+                paths = [Path(name) for name in huggingface_hub.list_repo_files(self.location, **options)]
                 return [p.relative_to(self.subfolder).as_posix() for p in paths if p.is_relative_to(self.subfolder)]
             except Exception:  # the transport's error types differ between releases of huggingface_hub
                 pass
@@ -102,41 +132,65 @@ class Source:
         """Says what the checkpoint holds in place of `wanted`, and what to do about it."""
         names = self.filenames()
         for pattern, advice in OTHER_FORMATS.items():
-            if fnmatch.filter(names, pattern):
-                return f"{self.name} has no {wanted}. {advice}"
+            if self.gguf_filename and pattern != "*.gguf":
+                continue
+            if found := fnmatch.filter(names, pattern):
+                return f"{self.location} has no {wanted}. {advice.format(found=', '.join(found[:40]))}"
         if self.folder is None and self.hub_options.get("local_files_only"):
-            return f"The cached copy of {self.name} has no {wanted}. To fetch the rest, check {CONNECTION}."
-        return f"{self.name} has no {wanted}. It holds: {', '.join(names[:12]) or 'nothing'}."
+            return f"The cached copy of {self.location} has no {wanted}. To fetch the rest, check {CONNECTION}."
+        return f"{self.location} has no {wanted}. It holds: {', '.join(names[:12]) or 'nothing'}."
 
     def _download(self, filename: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(self.name, filename, subfolder=self.subfolder, **self.hub_options))
+        return Path(
+            huggingface_hub.hf_hub_download(self.location, filename, subfolder=self.subfolder, **self.hub_options)
+        )
 
     def _go_offline(self, filename: str) -> None:
-        """From here on the cached files are the checkpoint."""
+        """Stops asking the hub. From here on, only the cached files are read."""
         if not (self.hub_options.get("local_files_only") or huggingface_hub.constants.HF_HUB_OFFLINE):
-            warnings.warn(f"The hub failed to send {filename}. Using the cached files of {self.name}.", stacklevel=3)
+            warnings.warn(
+                f"The hub failed to send {filename}. Using the cached files of {self.location}.", stacklevel=3
+            )
         self.hub_options["local_files_only"] = True
 
     def _is_known_absent(self, filename: str) -> bool:
-        """Asking an unreachable hub for a file that isn't cached takes many retries; for a cached one, none."""
+        """Whether the cache records that the hub has no such file.
+
+        Asking an unreachable hub for a file that isn't cached takes many retries, so this asks for a cached one.
+        """
 
         def is_noted_absent() -> bool:
             return not isinstance(self._look_in_cache(filename), str | None)
 
-        if not is_noted_absent() or (cached := self._cached_file()) is None:
+        if self.gguf_filename or not is_noted_absent() or (cached := self._cached_file()) is None:
             return False
         self._download(cached.name)  # moves the cache on to the newest commit, which may have the file
         return is_noted_absent()
 
     def _cached_file(self) -> Path | None:
-        """One that shows that the checkpoint has been fetched before."""
-        paths = (self._look_in_cache(filename) for filename in ("config.json", "tokenizer.json"))
+        """A cached file of this checkpoint, if it has been fetched before."""
+        filenames = [self.gguf_filename] if self.gguf_filename else ["config.json", "tokenizer.json"]
+        paths = (self._look_in_cache(filename) for filename in filenames)
         return next((Path(path) for path in paths if isinstance(path, str)), None)
 
     def _look_in_cache(self, filename: str) -> object:
         """A path, a note that the hub has no such file, or None."""
         options = {key: self.hub_options.get(key) for key in ("revision", "cache_dir")}
-        return huggingface_hub.try_to_load_from_cache(self.name, Path(self.subfolder, filename).as_posix(), **options)
+        return huggingface_hub.try_to_load_from_cache(
+            self.location, Path(self.subfolder, filename).as_posix(), **options
+        )
+
+
+def _split_off_gguf(name: str) -> tuple[str, str | None]:
+    """The folder or repository in a name, and the GGUF file if the name ends in one, as owner/repo/model.gguf does."""
+    path = Path(os.path.expanduser(name))
+    if path.is_dir() or not (path.suffix.lower() == ".gguf" or (path.is_file() and is_gguf(path))):
+        return name, None
+    if path.parent.is_dir():
+        return os.fspath(path.parent), path.name
+    if path.is_absolute() or name.startswith(".") or len(path.parts) < 2:
+        raise FileNotFoundError(f"{name} doesn't exist, and nor does its folder.")
+    return "/".join(path.parts[:2]), "/".join(path.parts[2:]) or None  # a repository's own name may end in .gguf
 
 
 def _is_http_404(error: BaseException | None) -> bool:

@@ -10,7 +10,7 @@ from .validation import refuse
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
 SHORT_DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
-QUANTISE = "load the unquantised checkpoint and apply torchao's quantize_"
+QUANTISE = 'load a GGUF file, or the unquantised checkpoint with quantize="q8_0" or "q4_0"'
 SPLIT = 'use one device, or tp_plan="auto" under torchrun'
 REFUSED_AT_LOAD = {
     "quantization_config": QUANTISE,
@@ -18,7 +18,6 @@ REFUSED_AT_LOAD = {
     "load_in_8bit": QUANTISE,
     "max_memory": SPLIT,
     "offload_folder": SPLIT,
-    "gguf_file": "load the safetensors checkpoint that it was made from",
 }
 WITHOUT_EFFECT_AT_LOAD = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
 

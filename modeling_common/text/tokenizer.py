@@ -86,7 +86,7 @@ class AutoTokenizer:
 
     @classmethod
     def from_pretrained(cls, name_or_path: str | os.PathLike[str], **options: Any) -> "AutoTokenizer":
-        """Loads from a hub id or a folder. Keywords such as `pad_token` and `padding_side` override its settings."""
+        """From a hub id, a folder or a GGUF file. Keywords such as `pad_token` override its settings."""
         source = Source.from_options(name_or_path, options)
         options.pop("use_fast", None)  # there is one implementation
         if unknown := [name for name in options if name not in _LOAD_OPTIONS]:

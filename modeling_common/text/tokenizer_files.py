@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 
 from ..files.source import Source
+from .gguf_tokenizer import read_gguf_tokenizer
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 TEMPLATE_FILE = "chat_template.jinja"
@@ -29,8 +30,16 @@ _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
 
 def read_tokenizer(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """The tokenizer and its settings, in which each of `SPECIAL_TOKENS` is a string or None."""
+    backend, settings = read_gguf_tokenizer(source.gguf, overrides) if source.gguf else _read_files(source, overrides)
+    _add_tokens(backend, settings)
+    return backend, settings | {name: _text(settings.get(name)) for name in SPECIAL_TOKENS}
+
+
+def _read_files(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     spec = source.read_json("tokenizer.json")
     if spec is None:
+        if any(name.endswith(".gguf") for name in source.filenames()):
+            raise FileNotFoundError(source.explain_missing("tokenizer.json"))
         raise FileNotFoundError(
             f"{source.name} has no tokenizer.json. If it has a tokenizer.model or tekken.json, "
             "load that once with transformers' AutoTokenizer and call save_pretrained."
@@ -56,8 +65,7 @@ def read_tokenizer(source: Source, overrides: dict[str, Any]) -> tuple[tokenizer
         backend = tokenizers.Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
     except Exception as error:  # tokenizers raises nothing narrower
         raise ValueError(f"The tokenizer.json of {source.name} is not a valid tokenizer: {error}") from error
-    _add_tokens(backend, settings)
-    return backend, settings | {name: _text(settings.get(name)) for name in SPECIAL_TOKENS}
+    return backend, settings
 
 
 def write_tokenizer(folder: Path, backend: tokenizers.Tokenizer, settings: dict[str, Any], templates: Any) -> None:

@@ -93,3 +93,21 @@ def test_an_unreachable_hub_and_a_pickled_repository(hub, folder):
     hub.is_down = True
     with pytest.raises(OSError, match=r"could not be fetched.*connection"):
         load("maker/model")
+
+
+def test_a_gguf_file_is_the_only_download_and_then_loads_offline(hub, tmp_path):
+    from tests.gguf_files import original, write
+
+    hub.repos["maker/model.gguf"] = repository = tmp_path / "repository"
+    (repository / "big").mkdir(parents=True)
+    write(repository / "big" / "model.gguf", original("llama"), split_max_tensors=11)
+    (repository / "other.gguf").write_text("another quantisation")
+    first, second = "big/model-00001-of-00002.gguf", "big/model-00002-of-00002.gguf"
+    assert_same(load("maker/model.gguf", gguf_file=first), original("llama"))
+    assert set(hub.asked) == {first, second}
+    with pytest.raises(FileNotFoundError, match=r"GGUF files.*other\.gguf"):
+        load("maker/model.gguf")
+    with pytest.raises(FileNotFoundError, match=r"no typo\.gguf.*other\.gguf"):
+        load("maker/model.gguf/typo.gguf")
+    hub.is_down = True
+    assert_same(load(f"maker/model.gguf/{first}"), original("llama"))

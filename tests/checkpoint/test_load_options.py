@@ -43,15 +43,14 @@ def test_config_overrides_as_keywords_or_a_config():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"quantization_config": {"load_in_4bit": True}}, "quantization_config.*torchao"),
-        ({"load_in_4bit": True}, "load_in_4bit.*torchao"),
-        ({"load_in_8bit": True}, "load_in_8bit.*torchao"),
+        ({"quantization_config": {"load_in_4bit": True}}, "quantization_config.*quantize="),
+        ({"load_in_4bit": True}, "load_in_4bit.*quantize="),
+        ({"load_in_8bit": True}, "load_in_8bit.*quantize="),
         ({"device_map": {"model": 0, "lm_head": "cpu"}}, "device_map.*tp_plan"),
         ({"device_map": {"": "disk"}}, "device_map.*tp_plan"),
         ({"device_map": "balanced"}, "device_map.*tp_plan"),
         ({"max_memory": {0: "8GiB"}}, "max_memory.*tp_plan"),
         ({"offload_folder": "offload"}, "offload_folder.*tp_plan"),
-        ({"gguf_file": "model.gguf"}, "gguf_file.*safetensors"),
         ({"dtype": torch.int8}, "dtype"),
         ({"dtype": "float16", "torch_dtype": "bfloat16"}, "only one of dtype and torch_dtype"),
         ({"attn_implementation": "flex_attention"}, "flex_attention"),

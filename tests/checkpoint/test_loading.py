@@ -96,8 +96,8 @@ def test_the_model_does_not_depend_on_its_file(folder):
         (lambda t: without(t, HEAD), f"missing: {HEAD}"),
         (lambda t: t | {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, "unexpected: .*q_proj.bias"),
         (lambda t: t | {NORM: torch.ones(1)}, rf"wrong shape: {NORM} \(stored as \(1,\)"),
-        (lambda t: t | {NORM: t[NORM].to(torch.int8)}, f"quantised.*torchao.*{NORM}"),
-        (lambda t: t | {NORM: t[NORM].to(torch.float8_e4m3fn)}, f"quantised.*torchao.*{NORM}"),
+        (lambda t: t | {NORM: t[NORM].to(torch.int8)}, f"quantised.*quantize=.*{NORM}"),
+        (lambda t: t | {NORM: t[NORM].to(torch.float8_e4m3fn)}, f"quantised.*quantize=.*{NORM}"),
         (lambda t: t | {"norm.weight": t[NORM].clone()}, f"{NORM} is stored twice"),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_tensor_that_does_not_fit_is_named(folder, change, cause):
     [
         (SINGLE, "pytorch_model-00001-of-00002.bin", "pickled .bin.*save_pretrained"),
         (SINGLE, "consolidated.safetensors", "consolidated.*Hugging Face conversion"),
-        ("*", "model.Q4_K_M.gguf", "GGUF.*safetensors"),
+        ("*", "model.Q4_K_M.gguf", "GGUF.*gguf_file=: model.Q4_K_M.gguf"),
         ("*", "adapter_config.json", "adapter.*base model"),
         ("*", "notes.txt", "no config.json. It holds: notes.txt"),
     ],
@@ -140,7 +140,7 @@ def test_another_format_is_named_with_the_way_out(folder, removed, added, cause)
         (lambda f: os.truncate(f / "config.json", 40), "config.json is not valid JSON"),
         (lambda f: (f / "generation_config.json").write_text("[]"), "generation_config.json must hold a JSON object"),
         (lambda f: edit_json(f / "config.json", model_type="qwen2"), "qwen2.*only llama, mistral, phi3, gemma2"),
-        (lambda f: edit_json(f / "config.json", quantization_config={"bits": 4}), "quantization_config.*torchao"),
+        (lambda f: edit_json(f / "config.json", quantization_config={"bits": 4}), "quantization_config.*GGUF"),
     ],
 )
 def test_damage_is_named(sharded, folder, damage, cause):
@@ -152,8 +152,6 @@ def test_damage_is_named(sharded, folder, damage, cause):
 def test_a_file_or_another_family_is_refused(folder):
     with pytest.raises(NotADirectoryError, match="Give the folder"):
         load(folder / SINGLE)
-    with pytest.raises(ValueError, match="GGUF"):
-        load(folder / "model.gguf")
     with pytest.raises(ValueError, match="llama config, not a mistral"):
         MistralForCausalLM.from_pretrained(folder)
 

@@ -127,6 +127,9 @@ def two_ranks(folders, out):
         "can't be saved": refusal(lambda: model.save_pretrained(out / "saved")),
         "Exporting a split model": refusal(lambda: torch.export.export(model, (ids,), strict=False)),
         "with gradients": refusal(lambda: model.requires_grad_()(ids)),
+        "Tensor parallelism of a quantised model": refusal(
+            lambda: load(folders["llama"], tp_plan="auto", device=device, quantize="q8_0")
+        ),
         "6 attention heads and 3 KV heads evenly. World sizes that can: 1, 3.": refusal(
             lambda: load(folders["three"], tp_plan="auto", device=device)
         ),

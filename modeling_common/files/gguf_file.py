@@ -1,0 +1,241 @@
+"""A GGUF file's metadata and tensors, checked against the size of the file.
+
+The `gguf` package supplies the tensor types. Its `GGUFReader` is not used: that makes several arrays for each token of
+the vocabulary, which takes seconds and hundreds of megabytes, and it trusts the counts in a damaged file.
+"""
+
+import functools
+import itertools
+import math
+import re
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, BinaryIO, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAGIC, VERSIONS = b"GGUF", (2, 3)
+LFS_POINTER = b"version https://git-lfs"
+PART_NAME = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+STRING, ARRAY = 8, 9  # the types of value that are not numbers
+NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
+LENGTH = struct.Struct("<Q")
+MAX_DIMENSIONS = 4
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+REQUIRED: Any = object()
+
+
+def gguf_package() -> ModuleType:
+    try:
+        import gguf
+    except ImportError as error:
+        raise ImportError(
+            "GGUF files need the gguf package, which comes with the gguf extra. "
+            "In this library's folder, run: pip install '.[gguf]'"
+        ) from error
+    return gguf
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether a file starts as GGUF does. Ollama, for one, keeps its models under names with no ending."""
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    path: Path
+    name: str
+    shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
+    kind: str  # such as "F32" or "Q4_K"
+    start: int
+    nbytes: int
+
+    def read_bytes(self, first: int, stop: int) -> Tensor:
+        """Some rows, as uint8 (rows, row bytes). They are read, because mapped pages would count as our memory."""
+        row_bytes = self.nbytes // self.shape[0]
+        data = np.fromfile(self.path, np.uint8, (stop - first) * row_bytes, offset=self.start + first * row_bytes)
+        return torch.from_numpy(data).view(stop - first, row_bytes)
+
+    def read_floats(self, first: int, stop: int) -> Tensor:
+        """The values that some rows stand for."""
+        if len(self.shape) == 1:  # a vector is stored as one row
+            return replace(self, shape=(1, *self.shape)).read_floats(0, 1)[0, first:stop]
+        data, shape = self.read_bytes(first, stop), (stop - first, *self.shape[1:])
+        if self.kind in FLOATS:
+            return data.view(FLOATS[self.kind]).view(shape)
+        gguf = gguf_package()
+        try:
+            return torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[self.kind])).view(shape)
+        except NotImplementedError as error:
+            raise ValueError(
+                f"{self.path} stores {self.name} as {self.kind}, which the gguf package can't expand. "
+                "Use another quantisation of the model."
+            ) from error
+
+
+@dataclass(frozen=True)
+class Strings:
+    """An array of strings that stays in the file until it is asked for. Only a tokenizer needs all of them."""
+
+    path: Path
+    start: int
+    count: int
+
+    def __iter__(self) -> Iterator[str]:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for _ in range(self.count):
+                yield file.read(*LENGTH.unpack(file.read(LENGTH.size))).decode(errors="replace")
+
+
+class GgufFile:
+    """One model, in one file or in several parts. `find` gives the local path of a part, by its name."""
+
+    def __init__(self, filename: str, find: Callable[[str], Path]) -> None:
+        gguf_package()  # a missing extra is reported before the download
+        self._filename, self._find = filename, find
+        self.path = find(self._part_name(1))  # the first part holds the metadata
+        self.metadata, self._own_tensors = _read_header(self.path)
+
+    def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        """A value of the metadata. Arrays are `np.ndarray` or `Strings`."""
+        value = self.metadata.get(key, default)
+        if value is REQUIRED:
+            raise ValueError(f"{self.path} lacks {key} in its metadata.")
+        if key in self.metadata and not isinstance(value, (int, float) if kind is float else kind):
+            raise ValueError(f"In {self.path}, {key} must be of type {kind.__name__}, not {type(value).__name__}.")
+        return value
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, GgufTensor]:
+        """Those of all the parts, by the file's names for them."""
+        listed, count = list(self._own_tensors), self.get("split.count", int, 1)
+        if count > 1 and not PART_NAME.search(self._filename):
+            raise ValueError(
+                f"{self.path} is one of {count} parts. Keep their own names, such as NAME-00001-of-{count:05}.gguf."
+            )
+        for number in range(2, count + 1):
+            listed += _read_header(self._find(self._part_name(number)))[1]
+        tensors: dict[str, GgufTensor] = {}
+        for tensor in listed:
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise ValueError(f"The tensor {tensor.name} is stored twice, in {first.path} and {tensor.path}.")
+        return tensors
+
+    def _part_name(self, number: int) -> str:
+        return PART_NAME.sub(rf"-{number:05}-of-\1", self._filename)
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], list[GgufTensor]]:
+    with path.open("rb") as file:
+        header = _Header(path, file)
+        header.check_version()
+        tensor_count, key_count = header.count(), header.count()
+        metadata = {header.string(): header.value() for _ in range(key_count)}
+        entries = [header.tensor_entry() for _ in range(tensor_count)]
+        alignment = metadata.get("general.alignment", gguf_package().GGUF_DEFAULT_ALIGNMENT)
+        if not isinstance(alignment, int) or alignment < 1:
+            header.damaged(f"its alignment is {alignment!r}")
+        data_start = file.tell() + -file.tell() % alignment
+
+    tensors = [GgufTensor(path, name, shape, kind, data_start + at, size) for name, shape, kind, at, size in entries]
+    in_order = sorted(tensors, key=lambda tensor: tensor.start)
+    for tensor in in_order:
+        if (end := tensor.start + tensor.nbytes) > header.size:
+            header.damaged(f"{tensor.name} ends at byte {end:,}, but the file has {header.size:,}")
+    for tensor, following in itertools.pairwise(in_order):
+        if tensor.start + tensor.nbytes > following.start:
+            header.damaged(f"{tensor.name} runs into {following.name}")
+    return metadata, tensors
+
+
+class _Header:
+    """Reads the start of a file from front to back. It never reads or allocates more than the file holds."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file, self.size = path, file, path.stat().st_size
+
+    def damaged(self, cause: str) -> NoReturn:
+        raise ValueError(f"{self.path} is truncated or damaged: {cause}. Download it again.")
+
+    def check_version(self) -> None:
+        refuse_lfs_pointer(self.path)
+        if (magic := self.take(len(MAGIC))) != MAGIC:
+            raise ValueError(f"{self.path} is not a GGUF file: it starts with {magic!r}.")
+        if (version := self.number("u4")) not in VERSIONS:
+            kind = f"version {version}" if version & 0xFFFF else "big-endian"
+            raise ValueError(f"{self.path} is a {kind} GGUF file. Only little-endian versions 2 and 3 are read.")
+
+    def require(self, size: int) -> None:
+        if size > self.size - self.file.tell():
+            self.damaged(f"at byte {self.file.tell():,} its header needs {size:,} more, but the file has {self.size:,}")
+
+    def take(self, size: int) -> bytes:
+        self.require(size)
+        return self.file.read(size)
+
+    def numbers(self, code: str, count: int) -> np.ndarray:
+        dtype = np.dtype("<" + code)
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+
+    def number(self, code: str) -> Any:
+        number = self.numbers(code, 1)[0]
+        return float(str(number)) if code == "f4" else number.item()  # 1e-05, where item() gives 9.9999997e-06
+
+    def count(self) -> int:
+        """How many things follow. Each of them takes at least a byte."""
+        count = self.number("u8")
+        self.require(count)
+        return count
+
+    def string(self) -> str:
+        return self.take(self.count()).decode(errors="replace")
+
+    def value(self) -> Any:
+        kind = self.number("u4")
+        if is_array := kind == ARRAY:
+            kind = self.number("u4")
+        if kind == STRING:
+            return self.skip_strings(self.count()) if is_array else self.string()
+        if kind not in NUMBERS:
+            self.damaged(f"its metadata has a value of the unknown type {kind}")
+        return self.numbers(NUMBERS[kind], self.count()) if is_array else self.number(NUMBERS[kind])
+
+    def skip_strings(self, count: int) -> Strings:
+        start = end = self.file.tell()
+        read, unpack = self.file.read, LENGTH.unpack  # this loop runs half a million times for a large vocabulary
+        for _ in range(count):
+            end += LENGTH.size
+            if end > self.size or (end := end + (length := unpack(read(LENGTH.size))[0])) > self.size:
+                self.damaged(f"a list of {count:,} strings runs past the end of the file")
+            read(length)
+        return Strings(self.path, start, count)
+
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], str, int, int]:
+        """A tensor's name, shape, kind, offset from the start of the data, and size in bytes."""
+        gguf, name = gguf_package(), self.string()
+        if not 0 < (dimensions := self.number("u4")) <= MAX_DIMENSIONS:
+            self.damaged(f"{name[:80]} has {dimensions} dimensions")
+        shape = tuple(reversed(self.numbers("u8", dimensions).tolist()))
+        kind, offset = self.number("u4"), self.number("u8")
+        if kind not in gguf.GGML_QUANT_SIZES:
+            raise ValueError(
+                f"{self.path} stores {name} as type {kind}, which the installed gguf package doesn't know. "
+                "Upgrade that package, or use another quantisation of the model."
+            )
+        block_width, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        if 0 in shape or shape[-1] % block_width:
+            self.damaged(f"{name} has the shape {shape}, which its blocks of {block_width} values can't fill")
+        return name, shape, gguf.GGMLQuantizationType(kind).name, offset, math.prod(shape) // block_width * block_bytes
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.")

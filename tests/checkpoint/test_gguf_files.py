@@ -1,0 +1,236 @@
+"""Models from GGUF files, against transformers on the checkpoints that the files were made from."""
+
+import math
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import fa_models
+from fa_models import AutoConfig, GenerationConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM
+from fa_models.modeling_common.weights import QuantizedWeight, memory_footprint
+from fa_models.modeling_common.weights.formats import format as format_module
+from tests import tiny
+from tests.checkpoint.folders import IDS, assert_same, load, load_in_transformers
+from tests.gguf_files import Kind, gguf, original, rounded, vocabulary, write
+from tests.text.vocabularies import byte_level
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+def test_each_family_gives_its_original_logits_past_the_window(family, path):
+    window = {"sliding_window": tiny.WINDOW} if family == "mistral" else {}
+    model = load(write(path, original(family)), **window)
+    assert model.config.model_type == family
+    assert_same(model, original(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 24}),
+        ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": None, "tie_word_embeddings": True}),
+    ],
+)
+def test_biases_ties_and_head_sizes(family, overrides, path):
+    assert_same(load(write(path, original(family, **overrides))), original(family, **overrides))
+
+
+def test_gemma2_with_46_layers_scales_queries_as_the_27b_does(path):
+    sizes = {"hidden_size": 24, "num_attention_heads": 2, "head_dim": 4, "intermediate_size": 8}
+    theirs = original("gemma2", num_hidden_layers=46, query_pre_attn_scalar=12, **sizes)
+    assert_same(load(write(path, theirs)), theirs)
+
+
+def test_a_mistral_is_a_llama_until_the_caller_says_otherwise(path):
+    write(path, original("mistral"))
+    assert isinstance(load(path), LlamaForCausalLM)
+    assert_same(MistralForCausalLM.from_pretrained(path), original("mistral", sliding_window=None))
+    assert MistralConfig.from_pretrained(path).sliding_window is None
+    assert_same(load(path, config=AutoConfig.from_pretrained(path, sliding_window=tiny.WINDOW)), original("mistral"))
+
+
+@pytest.mark.parametrize(("length", "recognised_as"), [(8192, "llama3"), (32, "longrope")], ids=["Meta's", "other"])
+def test_llama3_rope_comes_from_its_divisors(length, recognised_as, path):
+    rope = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    theirs = original("llama", rope_scaling=rope | {"original_max_position_embeddings": length})
+    divisors = original("llama").model.rotary_emb.inv_freq / theirs.model.rotary_emb.inv_freq
+    model = load(write(path, theirs, tensors={"rope_freqs.weight": divisors}))
+    assert model.config.rope_scaling["rope_type"] == recognised_as
+    assert_same(model, theirs)
+    model.save_pretrained(path.parent / "saved")
+    assert_same(load_in_transformers(path.parent / "saved"), theirs)
+
+
+@pytest.mark.parametrize(
+    ("rope", "keys"),
+    [
+        ({"rope_type": "linear", "factor": 4.0}, {"scaling.type": "linear", "scaling.factor": 4.0}),
+        ({"rope_type": "linear", "factor": 4.0}, {"scale_linear": 4.0}),
+        (
+            {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_slow": 0.1},
+            {
+                "scaling.type": "yarn",
+                "scaling.factor": 4.0,
+                "scaling.original_context_length": 32,
+                "scaling.yarn_beta_slow": 0.1,
+            },
+        ),
+    ],
+)
+def test_scaled_rope(rope, keys, path):
+    theirs = original("llama", rope_scaling=rope)
+    assert_same(load(write(path, theirs, metadata={f"llama.rope.{key}": keys[key] for key in keys})), theirs)
+
+
+def test_longrope_on_both_sides_of_its_switch(path):
+    theirs, rope = original("phi3", **tiny.LONGROPE), tiny.LONGROPE["rope_scaling"]
+    metadata = {
+        "phi3.rope.scaling.original_context_length": tiny.THRESHOLD,
+        "phi3.rope.scaling.attn_factor": math.sqrt(1 + math.log(128 / tiny.THRESHOLD) / math.log(tiny.THRESHOLD)),
+    }
+    tensors = {f"rope_factors_{table}.weight": rope[f"{table}_factor"] for table in ("short", "long")}
+    model = load(write(path, theirs, metadata=metadata, tensors=tensors))
+    for ids in (IDS[:, : tiny.THRESHOLD], IDS[:, : tiny.THRESHOLD + 1]):
+        torch.testing.assert_close(model(ids).logits, theirs(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("family", "kind"), [("llama", "Q4_0"), ("phi3", "Q5_0"), ("gemma2", "Q8_0")])
+def test_matrices_stay_quantised_and_hold_the_files_values(family, kind, path, monkeypatch):
+    monkeypatch.setattr(format_module, "PIECE_WEIGHTS", 1)  # pieces of 16 rows, which cut through heads of 24
+    theirs = original(family, **({"head_dim": 24} if family == "llama" else {}))
+    model = load(write(path, theirs, kind))
+    assert model.dtype == torch.float32
+    for name, expected in theirs.state_dict().items():
+        weight = model.get_parameter(name)
+        assert isinstance(weight, QuantizedWeight) == (expected.dim() == 2), name
+        torch.testing.assert_close(weight + 0, rounded(expected, kind), atol=1e-6, rtol=0)
+    assert memory_footprint(model) <= path.stat().st_size
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
+def test_k_quants_stay_quantised(kind, path):
+    blocks = np.random.default_rng(0).integers(0, 64, (64, gguf.GGML_QUANT_SIZES[Kind[kind]][1]), dtype=np.uint8)
+    write(path, original("llama", intermediate_size=256), tensors={"blk.1.ffn_down.weight": (blocks, kind)})
+    weight = load(path).model.layers[1].mlp.down_proj.weight
+    assert weight.format.name.upper() == kind
+    torch.testing.assert_close(weight.dequantize(), torch.from_numpy(gguf.dequantize(blocks, Kind[kind])))
+
+
+def test_other_types_are_expanded_with_one_warning_that_gives_the_cost(path):
+    theirs = original("llama", vocab_size=4096)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = load(write(path, theirs, "Q4_1"))
+    (warning,) = caught
+    assert "16 in Q4_1" in str(warning.message)
+    assert "2.3 MB in place of 0.4 MB" in str(warning.message)  # 585,728 weights, of 4 bytes and of 5 bits
+    for name, expected in theirs.state_dict().items():
+        assert torch.equal(model.get_parameter(name), rounded(expected, "Q4_1"))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
+def test_an_unquantised_file_keeps_its_dtype(kind, dtype, path):
+    model = load(write(path, original("llama"), kind))
+    assert model.dtype == dtype
+    assert torch.equal(model.lm_head.weight, original("llama").lm_head.weight.to(dtype))
+
+
+def test_the_ways_to_name_a_file(tmp_path, monkeypatch):
+    (tmp_path / "models" / "inner").mkdir(parents=True)
+    path = write(tmp_path / "models" / "inner" / "model.gguf", original("llama"))
+    (path.parent / "config.json").write_text("never read")
+    blob = write(tmp_path / "sha256-0123", original("llama"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name, options in [
+        ("models/inner/model.gguf", {}),
+        ("~/models/inner/model.gguf", {}),
+        ("models", {"gguf_file": "inner/model.gguf"}),
+        ("models", {"gguf_file": "model.gguf", "subfolder": "inner"}),
+        ("models", {"gguf_file": path}),
+        (blob.name, {}),
+    ]:
+        assert_same(load(name, **options), original("llama"))
+        assert AutoConfig.from_pretrained(name, **options).intermediate_size == 96
+    for name, options in [("models/inner", {}), ("models/inner/typo.gguf", {}), ("models/inner", {"gguf_file": "x"})]:
+        with pytest.raises(FileNotFoundError, match=r"gguf_file=: model\.gguf"):
+            (path.parent / "config.json").unlink(missing_ok=True)
+            load(name, **options)
+    with pytest.raises(FileNotFoundError, match="nor does its folder"):
+        load(tmp_path / "typo" / "model.gguf")
+
+
+def test_split_files(path):
+    write(path, original("llama"), split_max_tensors=8)
+    first, second, third = sorted(path.parent.iterdir())
+    assert_same(load(first), original("llama"))
+    assert_same(load(third), original("llama"))
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match=r"lacks model-00002-of-00003\.gguf"):
+        load(first)
+    second.write_bytes(third.read_bytes())
+    with pytest.raises(ValueError, match="stored twice"):
+        load(first)
+    with pytest.raises(ValueError, match="one of 3 parts"):
+        load(first.rename(path))
+
+
+def test_stop_ids_and_sampling_settings(path):
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|done|>"])
+    eos, end, done = (tokenizer.token_to_id(token) for token in ("</s>", "<|im_end|>", "<|done|>"))
+    metadata = vocabulary(tokenizer, eot_token_id=done, padding_token_id=-1) | {"general.sampling.temp": 0.6}
+    write(path, original("llama", vocab_size=tokenizer.get_vocab_size()), metadata=metadata)
+    expected = GenerationConfig(eos_token_id=[eos, done, end], bos_token_id=eos - 1, temperature=0.6)
+    assert load(path).generation_config == GenerationConfig.from_pretrained(path) == expected
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "cause"),
+    [
+        ({"general.architecture": "gemma3"}, {}, "architecture 'gemma3'.*llama.cpp"),
+        ({"general.type": "adapter"}, {}, "not a model.*adapter"),
+        ({"llama.expert_count": 8}, {}, "mixture of experts"),
+        ({"llama.attention.causal": False}, {}, "Bidirectional"),
+        ({"llama.block_count": None}, {}, "lacks llama.block_count"),
+        ({"llama.block_count": "two"}, {}, "block_count must be of type int"),
+        ({"llama.block_count": 2**30}, {}, "num_hidden_layers.*limit"),
+        ({"llama.block_count": 3}, {}, "missing: model.layers.2"),
+        ({"llama.attention.head_count": 0}, {}, "head_count.*at least 1"),
+        ({"llama.feed_forward_length": 2**20}, {}, "wrong shape.*gate_proj"),
+        ({"llama.rope.dimension_count": 8}, {}, "rotates 8 of"),
+        ({"llama.rope.scaling.type": "other"}, {}, "Rope type 'other'"),
+        ({}, {"rope_freqs.weight": [1.0] * 3}, "rope_freqs.*8 pairs"),
+        ({}, {"token_embd.weight": None}, "no tensor token_embd"),
+        ({}, {"blk.0.attn_sinks.weight": [1.0]}, "unexpected: blk.0.attn_sinks"),
+        ({}, {"output_norm.weight": (np.ones(64, np.int32), "I32")}, "output_norm.weight as I32.*can't expand"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*can't stay quantised")
+def test_a_file_that_does_not_fit_is_refused_with_the_cause(metadata, tensors, cause, path):
+    write(path, original("llama"), metadata=metadata, tensors=tensors)
+    with pytest.raises(ValueError, match=cause):
+        load(path)
+
+
+def test_a_missing_extra_says_how_to_install_it(path, monkeypatch):
+    write(path, original("llama"))
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(ImportError, match=r"pip install '\.\[gguf\]'"):
+        load(path)
+
+
+def test_pipeline_needs_no_other_file(path):
+    tokenizer = byte_level()
+    theirs = original("llama", vocab_size=tokenizer.get_vocab_size())
+    write(path, theirs, metadata=vocabulary(tokenizer))
+    generator = fa_models.pipeline(model=path.parent, gguf_file=path.name, do_sample=False, max_new_tokens=5)
+    expected = theirs.generate(torch.tensor([tokenizer.encode("the cat").ids]), max_new_tokens=5)
+    assert generator("the cat", return_tensors=True) == [{"generated_token_ids": expected[0].tolist()}]
