@@ -34,7 +34,7 @@ def answer_file(args: argparse.Namespace) -> None:
     if len(answered) == len(requests):
         print(f"[{args.output} already has all {len(requests)} answers]", file=sys.stderr)
         return
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer = options.load_tokenizer(args)
     context = options.context_length(args)
     jobs = [_job(args, tokenizer, context, line, request) for line, request in requests.items() if line not in answered]
     model = options.load_model(args)

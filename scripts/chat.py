@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     if options.is_split():
         raise ValueError("chat can't run under torchrun: the other ranks would time out while you type. Use generate.")
     decoding = options.sampling_options(args)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer = options.load_tokenizer(args)
     context = options.context_length(args)
     if args.context and args.context > context:
         raise ValueError(f"--context is {args.context}, but this model holds {context} tokens at most.")

@@ -23,8 +23,8 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_checkpoint_arguments(parser)
     add, length = parser.add_argument, options.positive_int
-    add("model", metavar="MODEL", help="a hub id or a checkpoint folder")
     add("--format", required=True, choices=formats.FORMATS, help="for torch.export.load, or ExecuTorch with XNNPACK")
     add("--output", required=True, type=options.user_path, metavar="FILE", help="usually ends in .pt2 or .pte")
     add("--max-cache-len", required=True, type=length, metavar="N", help="the longest sequence, answer included")
@@ -49,7 +49,9 @@ def run(args: argparse.Namespace) -> None:
     check_lengths(AutoConfig.from_pretrained(args.model), args.max_cache_len, args.max_chunk_len)
 
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".exporting-") as staging:
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, device="cpu")
+        model = AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=dtype, device="cpu", **options.config_overrides(args)
+        )
         module = ModelWithCache(model, args.max_cache_len, args.max_chunk_len, args.rope_table, args.quantize)
         if module.rope_threshold is not None:
             _say(
@@ -71,7 +73,7 @@ def _checked_output(path: Path) -> Path:
     output = path.resolve()
     if not output.parent.is_dir():
         raise FileNotFoundError(f"The folder for --output doesn't exist: {output.parent}")
-    if output.exists() and (not output.is_file() or path.suffix in (".safetensors", ".json")):
+    if output.exists() and (not output.is_file() or path.suffix in (".safetensors", ".json", ".gguf")):
         raise ValueError(f"--output must name the file to write, and {path} is not one that an export may replace.")
     return output
 

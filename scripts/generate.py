@@ -13,7 +13,6 @@ import io
 import sys
 from collections.abc import Callable
 
-from ..modeling_common.text.tokenizer import AutoTokenizer
 from . import options
 from .answer import LiveAnswer, answer_limit, encode_prompt
 from .batch import answer_file
@@ -59,12 +58,12 @@ def _answer_together(answer: Callable[[argparse.Namespace], None], args: argpars
         answer(args)
         ranks.dismiss()
     else:
-        ranks.follow(options.model_loader(args), AutoTokenizer.from_pretrained(args.model))
+        ranks.follow(options.model_loader(args), options.load_tokenizer(args))
 
 
 def _answer_prompt(args: argparse.Namespace) -> None:
     decoding = options.sampling_options(args)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer = options.load_tokenizer(args)
     text = _read_stdin() if args.prompt == "-" else args.prompt
     prompt = encode_prompt(tokenizer, text, args.system, args.raw)
     decoding["max_new_tokens"] = answer_limit(len(prompt), args.max_new_tokens, options.context_length(args))

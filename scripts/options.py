@@ -9,7 +9,9 @@ from typing import Any
 
 from ..auto import AutoConfig, AutoModelForCausalLM
 from ..modeling_common.causal_lm import CausalLM
+from ..modeling_common.checkpoint import quantizing
 from ..modeling_common.engine.settings import Settings
+from ..modeling_common.text.tokenizer import AutoTokenizer
 
 SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "min_p")
 
@@ -21,18 +23,30 @@ def positive_int(text: str) -> int:
 
 
 def user_path(text: str) -> Path:
-    """A shell leaves the ~ in a quoted path, or in --flag=~/file, as it is."""
+    """Expands a leading ~, which a shell doesn't do in a quoted path or in --flag=~/file."""
     return Path(text).expanduser()
 
 
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id, a checkpoint folder, a GGUF file, or OWNER/REPO/FILE.gguf on the hub")
+    add("--sliding-window", type=positive_int, metavar="N", help="the window that a Mistral's GGUF file lacks")
+
+
+def config_overrides(args: argparse.Namespace) -> dict[str, Any]:
+    return {"sliding_window": args.sliding_window} if args.sliding_window else {}
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id or a checkpoint folder")
+    add_checkpoint_arguments(parser)
     group = parser.add_argument_group("model")
     group.add_argument(
         "--attn", choices=("flash_attention_2", "sdpa", "eager"), help="default: the fastest backend that works"
     )
     group.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="default: the checkpoint's")
     group.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps... (default: a GPU if there is one)")
+    group.add_argument("--quantize", choices=quantizing.CHOICES, help="quantise the weights while they load")
+    group.add_argument("--tokenizer", metavar="NAME", help="a hub id, a folder or a GGUF file (default: MODEL)")
 
 
 def is_split() -> bool:
@@ -41,8 +55,12 @@ def is_split() -> bool:
 
 
 def model_loader(args: argparse.Namespace) -> Callable[..., CausalLM]:
-    options = {"attn_implementation": args.attn, "dtype": args.dtype, "device": args.device}
-    return functools.partial(AutoModelForCausalLM.from_pretrained, args.model, **options)
+    options = {"attn_implementation": args.attn, "dtype": args.dtype, "device": args.device, "quantize": args.quantize}
+    return functools.partial(AutoModelForCausalLM.from_pretrained, args.model, **options, **config_overrides(args))
+
+
+def load_tokenizer(args: argparse.Namespace) -> AutoTokenizer:
+    return AutoTokenizer.from_pretrained(args.tokenizer or args.model)
 
 
 def load_model(args: argparse.Namespace) -> CausalLM:
