@@ -1,4 +1,4 @@
-"""Size, speed and agreement with the float32 model of exported files, and an answer from each.
+"""Measures exported files: their size, their speed, and how often they pick the float32 model's next token.
 
 python benchmarks/export.py FOLDER [float32.pt2 int4.pte ...]
 
@@ -36,7 +36,7 @@ def open_program(model: str, path: Path) -> formats.Program:
 
 
 def feed(program: formats.Program, tokens: list[int], start: int) -> int:
-    """The likeliest next token."""
+    """Runs `tokens` from position `start`, and returns the likeliest next token."""
     return int(program(torch.tensor([tokens]), torch.arange(start, start + len(tokens))).argmax())
 
 
@@ -55,7 +55,7 @@ def speeds(program: formats.Program) -> tuple[float, float]:
 
 
 def count_agreeing(program: formats.Program, prompt: list[int], answer: list[int]) -> int:
-    """How many of the answer's tokens the program picks, each after the answer so far."""
+    """How many of the answer's tokens the program would pick, when it is given the tokens before each."""
     picks = [feed(program, prompt, 0)]
     picks += [feed(program, [token], position) for position, token in enumerate(answer[:-1], len(prompt))]
     return sum(pick == token for pick, token in zip(picks, answer, strict=True))

@@ -84,7 +84,7 @@ def kernels():
 
 
 def reserved():
-    """A step's cost against the slots reserved."""
+    """How the time of a decode step depends on the cache's capacity."""
     for implementation in ("flash_attention_2", "sdpa"):
         model = AutoModelForCausalLM.from_pretrained(SMOL, attn_implementation=implementation)
 
@@ -95,7 +95,7 @@ def reserved():
 
 
 def window():
-    """A step's cost against the context, with SmolLM2's shape and a window of 512 in every layer."""
+    """How the time of a decode step depends on the context, with SmolLM2's shape and a window of 512 in every layer."""
     values = {**AutoConfig.from_pretrained(SMOL).to_dict(), "model_type": "mistral", "sliding_window": 512}
     model = AutoModelForCausalLM.from_config(MistralConfig(**values))
     caches = {length: StaticCache(model.config, max_cache_len=8192) for length in (512, 2048, 8000)}
@@ -132,7 +132,7 @@ def lookup():
 
 
 def sampling():
-    """What sampling adds to a step over 256,000 words. The model is tiny, so that its own noise doesn't hide that."""
+    """The time that sampling from 256,000 tokens adds to a step. The model is tiny, so that this time stands out."""
     config = Gemma2Config(num_hidden_layers=1, hidden_size=32, intermediate_size=32, initializer_range=0.5)
     model, ids = AutoModelForCausalLM.from_config(config, dtype="bfloat16"), random_ids(1, 8)
     settings = {"greedy": {}, "sampled": {"do_sample": True, "top_k": 50, "top_p": 0.9, "temperature": 0.7}}

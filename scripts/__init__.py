@@ -1,1 +1,1 @@
-"""The `fa-models` command: one module a subcommand."""
+"""The `fa-models` command, with one module for each subcommand."""

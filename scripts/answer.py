@@ -15,7 +15,10 @@ from ..modeling_common.text.tokenizer import AutoTokenizer
 def encode_chat(
     tokenizer: AutoTokenizer, messages: Sequence[Mapping[str, Any]], system: str | None, tools: Any = None
 ) -> list[int]:
-    """A chat's own system message wins over `system`. A chat that ends with the assistant's words continues them."""
+    """The chat's token ids. `system` is added only if the chat has no system message of its own.
+
+    If the last message is the assistant's, the ids leave it open, so that the model continues it.
+    """
     if system is not None and messages[0].get("role") != "system":
         messages = [{"role": "system", "content": system}, *messages]
     unfinished = messages[-1].get("role") == "assistant"
@@ -25,7 +28,7 @@ def encode_chat(
 
 
 def encode_prompt(tokenizer: AutoTokenizer, prompt: str, system: str | None, raw: bool) -> list[int]:
-    """As a user's message if there is a chat template, else as text to continue."""
+    """The prompt's token ids: a user's message if there is a chat template, and otherwise text to continue."""
     if not prompt.strip():
         raise ValueError("The prompt is empty.")
     if raw or (tokenizer.chat_template is None and system is None):
@@ -51,19 +54,19 @@ def stop_ids(model: CausalLM, tokenizer: AutoTokenizer) -> list[int]:
 
 
 class LiveAnswer(TextStreamer):
-    """One answer, printed as it is generated. Its text so far survives an interruption."""
+    """One answer, printed as it is generated. After Ctrl-C, `text` holds what was printed."""
 
     def __init__(self, model: CausalLM, tokenizer: AutoTokenizer) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.model = model
         self.stop_ids = stop_ids(model, tokenizer)
         self.text = ""
-        self.times: list[float] = []  # when the prompt came, then each token
+        self.times: list[float] = []  # when the prompt arrived, and then when each new token did
         self.stopped = False
 
     def generate(self, prompt: list[int], **options: Any) -> None:
         input_ids = torch.tensor([prompt], device=self.model.device)
-        mask = torch.ones_like(input_ids)  # a pad token in the text is text
+        mask = torch.ones_like(input_ids)  # without it, a pad token in the prompt would be taken for padding
         self.model.generate(input_ids, attention_mask=mask, tokenizer=self.tokenizer, streamer=self, **options)
         limit = options["max_new_tokens"]
         if not self.stopped and len(self.times) - 1 == limit:
@@ -77,11 +80,11 @@ class LiveAnswer(TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text
-        if self.text:  # an error before the first word leaves stdout empty
+        if self.text:  # print not even a newline if generation failed before the first word
             super().on_finalized_text(text, stream_end)
 
     def speed(self) -> str:
-        """The first token pays for the prompt, so the decoding rate is taken over the others."""
+        """The first token's time includes the whole prompt's, so the decoding rate counts only the later tokens."""
         start, first, last, count = self.times[0], self.times[1], self.times[-1], len(self.times) - 1
         rate = (count - 1) / (last - first) if count > 1 else 1 / (first - start)
         return f"{count} tokens, {rate:.1f} tokens/s, first token after {first - start:.2f} s"

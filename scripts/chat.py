@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     if args.context and args.context > context:
         raise ValueError(f"--context is {args.context}, but this model holds {context} tokens at most.")
     context = args.context or context
-    # A missing template, or a system prompt that is refused or too long, shows before the weights load.
+    # Try the template now, so that a missing one or a bad system prompt is reported before the weights load.
     answer_limit(len(encode_chat(tokenizer, [{"role": "user", "content": "Hi"}], args.system)), 1, context)
     conversation = Conversation(options.load_model(args), tokenizer, args.system, context, decoding)
 
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 class Conversation:
-    """The messages so far, and a cache that spares each turn the cost of the earlier ones."""
+    """The messages so far, and a cache of their keys and values, so that a turn computes only its new tokens."""
 
     def __init__(
         self, model: CausalLM, tokenizer: AutoTokenizer, system: str | None, context: int, decoding: dict[str, Any]
@@ -104,12 +104,13 @@ class Conversation:
         def prompt_from(first: int) -> list[int]:
             return encode_chat(self.tokenizer, [*self.messages[first:], question], self.system)
 
-        answer_limit(len(prompt_from(len(self.messages))), 1, self.context)  # too long even alone: forget nothing
+        # Raises if the question doesn't fit even by itself, before any message is forgotten for it.
+        answer_limit(len(prompt_from(len(self.messages))), 1, self.context)
         budget = self.context - min(self.decoding["max_new_tokens"], self.context // 4)
         first, prompt = 0, prompt_from(0)
         if len(prompt) > budget and self.messages:
-            # Forgetting makes the cache start again, so free enough for several turns.
-            last = len(self.messages) - 2  # this exchange goes only if it must
+            # Dropping the oldest messages means computing the rest again, so make room for several turns at once.
+            last = len(self.messages) - 2  # the latest exchange is dropped only if the question needs its room
             while first <= last and len(prompt) > (budget if first == last else budget // 2):
                 first += 2
                 prompt = prompt_from(first)

@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         _say("Exporting. This can take minutes.")
         staged = Path(staging, output.name)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code, once for each pass
+            warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own code in every pass
             formats.write(module, args.format, staged)
             error = verify(formats.load(args.format, staged), module, model)
         staged.replace(output)

@@ -9,14 +9,14 @@ Request = dict[str, Any]  # a line's "prompt" or "messages", with its "id" and "
 
 _REQUEST_KEYS = ("id", "prompt", "messages", "tools")
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
-# Other keys are the user's own columns. These would be meant to change the answer, so they can't be passed over.
+# Unknown keys are ignored, since they may be the user's own data. These look like settings, so they are refused.
 _FLAG_KEYS = {"system", "max_new_tokens", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop"}
 _FLAG_KEYS |= {"do_sample", "repetition_penalty", "stop_strings"}
 _ANSWER_START = b'{"line": '
 
 
 def read_requests(path: Path) -> dict[int, Request]:
-    """Every line that isn't blank, by its number from 1."""
+    """The request on each line that isn't blank, by the line's number, which counts from 1."""
     data = path.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))
@@ -62,7 +62,7 @@ def _parse_request(line: str) -> Request:
         if message.get("role") not in _ROLES:  # some templates skip a role that they don't know
             raise ValueError(f'A message\'s "role" is one of {", ".join(_ROLES)}, not {message.get("role")!r}.')
     request = {key: record[key] for key in _REQUEST_KEYS if key in record}
-    format_answer(0, request, "", "")  # what can't be written back, a lone surrogate, fails before any work
+    format_answer(0, request, "", "")  # raises now if the text can't be written as UTF-8, such as a lone surrogate
     return request
 
 
@@ -76,9 +76,9 @@ def format_answer(number: int, request: Request, answer: str, finish_reason: str
 
 
 def read_answered(path: Path, requests: dict[int, Request]) -> tuple[set[int], int]:
-    """The input lines that `path` answers, and the size of the part of it that holds them.
+    """The numbers of the input lines that `path` answers, and how many of its bytes hold those answers.
 
-    Only a last line that was cut off while being written lies past that size.
+    That is the whole file, unless its last line was cut off while it was being written.
     """
     answered, size = set(), 0
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):

@@ -40,12 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns its exit status."""
     args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # an emoji must not end an answer on a narrower encoding
+        sys.stdout.reconfigure(errors="replace")  # print ? for a character that the terminal's encoding lacks
     try:
         return args.run(args) or 0
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader, say `head`, has had enough; Python's last flush must not fail too
+    except BrokenPipeError:
+        # The reader, such as `head`, closed the pipe. Send stdout nowhere, or Python's flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except USER_ERRORS as error:
