@@ -1,0 +1,198 @@
+"""One test for each private torch API, so that a new torch that changes one says which."""
+
+import contextlib
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from fa_models.modeling_common.support import torch_internals as internals
+
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def compiled():
+    """compiled(function) is traced whole, and run without a code generator."""
+    torch.compiler.reset()
+    return lambda function, **options: torch.compile(function, fullgraph=True, backend="eager", **options)
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def exported(function, x):
+    return torch.export.export(Calling(function), (x,), strict=False).module()
+
+
+def answers(question, compiled):
+    """What `question()` says in plain code, under torch.compile and under torch.export."""
+
+    def ask(x):
+        return x + question()
+
+    zero = torch.zeros(())
+    return [bool(run(zero)) for run in (ask, compiled(ask), exported(ask, zero))]
+
+
+# ---- What is going on around a call ----
+
+
+def test_is_exporting(compiled):
+    assert answers(internals.is_exporting, compiled) == [False, False, True]
+
+
+def test_is_transformed(compiled):
+    assert answers(internals.is_transformed, compiled) == [False, False, True]
+    assert torch.vmap(lambda x: x + internals.is_transformed())(torch.zeros(1)) == 1
+    with torch.autograd.forward_ad.dual_level():
+        assert internals.is_transformed()
+
+
+def test_is_autocasting():
+    assert not internals.is_autocasting()
+    with torch.autocast("cpu"):
+        assert internals.is_autocasting()
+
+
+# ---- Watching operators ----
+
+
+class Noting(internals.OperatorWatcher):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(operator)
+        return operator(*args, **(kwargs or {}))
+
+
+WATCH = """
+import sys, torch
+from fa_models.modeling_common.support.torch_internals import OperatorWatcher
+class Printing(OperatorWatcher):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        print(operator)
+        return operator(*args, **kwargs)
+with Printing():
+    torch.ones(1)
+print("torch._dynamo" in sys.modules)
+"""
+
+
+def test_operator_watcher():
+    """It sees each operator, and doesn't make torch import its compiler."""
+    assert subprocess.check_output([sys.executable, "-c", WATCH], text=True).split() == ["aten.ones.default", "False"]
+
+
+def test_is_watched():
+    assert not internals.is_watched()
+    with Noting():
+        assert internals.is_watched()
+
+
+def test_unwatched():
+    x = torch.ones(1)
+    with Noting() as watcher:
+        with internals.unwatched():
+            x.cos()
+        x.sin()
+    assert watcher.seen == [aten.sin.default]
+
+
+def test_writes_to_an_argument():
+    operators = (aten.add.Tensor, aten.view.default, aten.add_.Tensor, aten.add.out)
+    assert [internals.writes_to_an_argument(operator) for operator in operators] == [False, False, True, True]
+
+
+def test_argument_names():
+    assert internals.argument_names(aten.add.Tensor) == ["self", "other", "alpha"]
+
+
+# ---- Tensor subclasses ----
+
+
+class Hollow(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        return torch.tensor(7)
+
+
+def test_wrapper_tensor():
+    tensor = internals.wrapper_tensor(
+        Hollow, (2**20, 2**20), torch.bfloat16, torch.device("cpu")
+    )  # 2 TiB, were it real
+    assert (type(tensor), tensor.shape, tensor.dtype) == (Hollow, (2**20, 2**20), torch.bfloat16)
+    assert tensor.sum().item() == 7
+
+
+def test_written_arguments():
+    assert internals.written_arguments(aten.add.Tensor, ("a", "b"), {}) == []
+    assert internals.written_arguments(aten.add_.Tensor, ("a", "b"), {}) == ["a"]
+    assert internals.written_arguments(aten.add.out, ("a", "b"), {"out": "c"}) == ["c"]
+
+
+def test_map_instances():
+    assert internals.map_instances(str, str.upper, ([1, "a"], {"b": "c"})) == ([1, "A"], {"b": "C"})
+
+
+# ---- Modules ----
+
+
+def test_is_compiled_in_place():
+    module = nn.Identity()
+    assert not internals.is_compiled_in_place(module)
+    module.compile(backend="eager")
+    assert internals.is_compiled_in_place(module)
+
+
+# ---- Compiling and exporting ----
+
+
+@pytest.mark.parametrize("is_lifted", [False, True])
+def test_more_recompiles(compiled, is_lifted):
+    double = compiled(lambda x: x * 2, dynamic=False)
+    with internals.more_recompiles() if is_lifted else pytest.raises(Exception, match=r"recompile.limit|fullgraph"):
+        assert [double(torch.ones(size)).sum() for size in range(1, 11)] == list(range(2, 22, 2))
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_assume(is_told):
+    def branch(x):
+        count = x.item()
+        if is_told:
+            internals.assume(count >= 1)
+        return x + 1 if count >= 1 else x
+
+    with contextlib.nullcontext() if is_told else pytest.raises(Exception, match="data-dependent"):
+        assert exported(branch, torch.tensor(3))(torch.tensor(5)) == 6
+
+
+def test_register_mapping():
+    class Output(dict):
+        pass
+
+    internals.register_mapping(Output, "tests.Output")
+    output = exported(lambda x: Output(twice=2 * x), torch.ones(()))(torch.tensor(3.0))
+    assert type(output) is Output and output == {"twice": 6}
+
+
+# ---- CUDA ----
+
+
+@pytest.mark.gpu
+def test_flash_attention():
+    query, key, value = torch.randn(3, 1, 5, 2, 64, device="cuda", dtype=torch.float16)  # (batch, tokens, heads, size)
+    out = internals.flash_attention(query, key, value, None, None, 5, 5, 0.0, True, False)
+    by_head = (tensor.transpose(1, 2).float() for tensor in (query, key, value))
+    expected = nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+    torch.testing.assert_close(out.float(), expected, atol=5e-3, rtol=0)
