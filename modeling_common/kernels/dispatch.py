@@ -17,7 +17,13 @@ PLAIN_TYPES = (Tensor, nn.Parameter)  # other libraries' quantised and distribut
 class Kernels(Protocol):
     """The operations between the attention calls of a step. `cpu/ops.py` documents each."""
 
+    QUANTIZED_FORMATS: tuple[str, ...]
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def quantized_linear(
+        self, x: Tensor, blocks: Tensor, format_name: str, outputs: int, bias: Tensor | None
+    ) -> Tensor: ...
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor: ...
 

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels import dispatch
+from ..kernels.cpu import ops
 from .formats import Format
 from .formats.format import pieces
 from .quantized import QuantizedWeight, select_rows
@@ -16,6 +18,11 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs:
         raise ValueError(f"A layer with {inputs} inputs can't take a tensor of shape {tuple(x.shape)}.")
+    name = weight.format.name
+    kernels = dispatch.kernels_for(x, bias)
+    if kernels is not None and name in kernels.QUANTIZED_FORMATS:
+        blocks = weight.blocks if kernels is ops else weight.to_blocks()
+        return kernels.quantized_linear(x, blocks, name, outputs, bias)
     product = _ExpandedProduct.apply(x, weight.blocks, weight.format, outputs)
     return product if bias is None else product + bias.to(product.dtype)
 

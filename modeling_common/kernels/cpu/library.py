@@ -12,7 +12,6 @@ from enum import IntEnum
 import torch  # before the library is loaded, so that the two share one OpenMP thread pool
 from torch import Tensor
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_bf16")
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 LAUNCH_BYTES = 320
 
@@ -27,6 +26,7 @@ class Kernel(IntEnum):
     ROTATE = 4
     STORE = 5
     ATTEND = 6
+    QUANTIZED_LINEAR = 7
 
 
 class _ThreadState(threading.local):
@@ -40,6 +40,7 @@ thread_state = _ThreadState()
 def open_library(path: str) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     library.fa_run.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int)
+    library.fa_instruction_set_name.restype = ctypes.c_char_p
     return library
 
 
@@ -49,14 +50,19 @@ def _load() -> tuple[ctypes.CDLL | None, str]:
         return None, "they were not built; install a C++ compiler with OpenMP and reinstall fa_models"
     try:
         return open_library(spec.origin), ""
-    except OSError as error:
+    except (OSError, AttributeError) as error:  # the second: it was built from older sources
         return None, f"they do not load ({error}); reinstall fa_models"
+
+
+def _supported_sets(library: ctypes.CDLL) -> tuple[str, ...]:
+    """From the slowest to the fastest."""
+    return tuple(library.fa_instruction_set_name(i).decode() for i in range(library.fa_count_instruction_sets()))
 
 
 _library, why_missing = _load()
 AVAILABLE = _library is not None
 HAS_MATRIX_UNITS = _library is not None and bool(_library.fa_has_matrix_units())
-SUPPORTED_SETS = INSTRUCTION_SETS[: _library.fa_best_instruction_set() + 1] if _library else ()
+SUPPORTED_SETS = _supported_sets(_library) if _library else ()
 _warned = False
 
 
@@ -73,7 +79,7 @@ _instruction_set = _choose_instruction_set()
 
 
 def instruction_set() -> str:
-    return INSTRUCTION_SETS[_instruction_set] if AVAILABLE else "none"
+    return SUPPORTED_SETS[_instruction_set] if AVAILABLE else "none"
 
 
 def warn_once_if_missing() -> None:

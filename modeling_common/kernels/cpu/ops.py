@@ -9,10 +9,12 @@ from torch import Tensor
 
 from ...support.torch_internals import is_watched, unwatched
 from . import library
+from .interleaving import LAYOUTS
 from .library import Kernel, launch
 
 P = ParamSpec("P")
 ACTIVATIONS = ("silu", "gelu_tanh")  # in the order of csrc/launch.h
+QUANTIZED_FORMATS = tuple(LAYOUTS)
 
 
 def is_traced() -> bool:
@@ -88,6 +90,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if out.numel():
         bias = None if bias is None else bias.contiguous()
         launch(Kernel.LINEAR, x.dtype, *_rows(x), weight.contiguous(), bias, out, x.numel() // inputs, inputs, outputs)
+    return out
+
+
+@_operator(lambda x, blocks, format_name, outputs, bias: x.new_empty(*x.shape[:-1], outputs))
+def quantized_linear(x: Tensor, blocks: Tensor, format_name: str, outputs: int, bias: Tensor | None) -> Tensor:
+    """`linear` with a weight in the order of interleaving.py. Each token of x is rounded to 8 bits on the way."""
+    layout, inputs = LAYOUTS[format_name], x.shape[-1]
+    fits = (
+        inputs > 0
+        and inputs % layout.block_size == 0
+        and _is_dense(blocks, torch.uint8, *layout.shape(outputs, inputs))
+        and (bias is None or bias.shape == (outputs,))
+    )
+    _check(f"{format_name} linear", fits, x, bias)
+    out = _output(x, (*x.shape[:-1], outputs))
+    if out.numel():
+        tensors = (*_rows(x), blocks, None if bias is None else bias.contiguous(), out)
+        sizes = (x.numel() // inputs, inputs, outputs)
+        launch(Kernel.QUANTIZED_LINEAR, x.dtype, *tensors, *sizes, QUANTIZED_FORMATS.index(format_name))
     return out
 
 

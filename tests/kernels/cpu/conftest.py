@@ -15,11 +15,13 @@ from fa_models.modeling_common.kernels.cpu import library
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "modeling_common" / "kernels" / "cpu" / "csrc"
 SANITISE = ("g++", "-O1", "-fsanitize=address")
+FOR_ARM = ("aarch64-linux-gnu-g++", "-O3", "-static")
 # name: (compiler command, emulator, instruction set, lanes of the portable path)
 BUILDS = {
     **{f"asan-{name}": (SANITISE, (), index, 4) for index, name in enumerate(library.SUPPORTED_SETS)},
     "asan-16-lanes": (SANITISE, (), 0, 16),  # AVX-512's shapes, without its instructions
-    "arm": (("aarch64-linux-gnu-g++", "-O3", "-static"), ("qemu-aarch64",), 0, 4),
+    "arm": (FOR_ARM, ("qemu-aarch64", "-cpu", "cortex-a72"), 0, 4),  # a processor without sdot
+    "arm-sdot": (FOR_ARM, ("qemu-aarch64",), 1, 4),
 }
 
 
@@ -34,7 +36,7 @@ def build(tmp_path_factory):
 
     def compile_driver(compiler, lanes):
         objects = [
-            run(compiler, "-c", source, *([f"-DFA_LANES={lanes}"] if source.stem == "portable" else []))
+            run(compiler, "-c", source, *([f"-DFA_LANES={lanes}"] if source.stem.endswith("portable") else []))
             for source in (HERE / "driver.cpp", *SOURCES.glob("*.cpp"))
         ]
         return run(compiler, *objects)

@@ -3,5 +3,6 @@
 #define FA_LANES 8
 #define FA_RUN run_avx2
 #define FA_TARGET "avx2,fma,f16c"
-#include "run_on_target.h"
+#define FA_KERNELS "run.h"
+#include "on_target.h"
 #endif

@@ -3,5 +3,6 @@
 #define FA_LANES 16
 #define FA_RUN run_avx512
 #define FA_TARGET "avx512f,avx512dq,avx2,fma,f16c"
-#include "run_on_target.h"
+#define FA_KERNELS "run.h"
+#include "on_target.h"
 #endif

@@ -1,18 +1,48 @@
 // The library's entry points. Compiled for the baseline processor, so they are safe to call anywhere.
-#include "launch.h"
+#include "system.h"
 
-enum InstructionSet { PORTABLE, AVX2, AVX512, AVX512_BF16 };
-
-extern "C" int fa_best_instruction_set() {
-#ifdef __x86_64__
-    // Intel's vectors multiply bfloat16 pairs at half the rate of floats, and AMD's at twice it.
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) return AVX512_BF16;
-    // Every processor with AVX2 and FMA has F16C.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? AVX512 : AVX2;
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
-    return PORTABLE;
+
+struct InstructionSet {
+    const char* name;
+    Run* run;
+    const QuantizedKernel& quantized;
+};
+
+// Each needs all that the one before it needs.
+static const InstructionSet SETS[] = {
+    {"portable", run_portable, quantized_portable},
+#ifdef __x86_64__
+    {"avx2", run_avx2, quantized_avx2},
+    {"avx512", run_avx512, quantized_avx512},
+    {"avx512_vnni", run_avx512, quantized_avx512_vnni},
+    {"avx512_bf16", run_avx512_bf16, quantized_avx512_vnni},
+#elif defined(__aarch64__)
+    {"sdot", run_portable, quantized_sdot},
+#endif
+};
+
+// How many of them this processor runs.
+extern "C" int fa_count_instruction_sets() {
+#ifdef __x86_64__
+#define HAS __builtin_cpu_supports
+    if (!HAS("avx2") || !HAS("fma")) return 1;  // every processor with both has F16C
+    if (!HAS("avx512f") || !HAS("avx512dq") || !HAS("avx512bw")) return 2;
+    if (!HAS("avx512vnni")) return 3;
+    // Intel's vectors multiply bfloat16 pairs at half the rate of floats, and AMD's at twice it.
+    return HAS("avx512bf16") && __builtin_cpu_is("amd") ? 5 : 4;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return 2;
+#elif defined(__aarch64__) && defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? 2 : 1;
+#else
+    return 1;
+#endif
 }
+
+extern "C" const char* fa_instruction_set_name(int instruction_set) { return SETS[instruction_set].name; }
 
 // Nearly all of Intel's processors with bfloat16 also have matrix units for it, which torch uses and we don't.
 extern "C" int fa_has_matrix_units() {
@@ -24,10 +54,5 @@ extern "C" int fa_has_matrix_units() {
 }
 
 extern "C" int fa_run(int instruction_set, const Launch* launches, Index count, int threads) {
-#ifdef __x86_64__
-    if (instruction_set == AVX512_BF16) return run_avx512_bf16(launches, count, threads);
-    if (instruction_set == AVX512) return run_avx512(launches, count, threads);
-    if (instruction_set == AVX2) return run_avx2(launches, count, threads);
-#endif
-    return run_portable(launches, count, threads);
+    return SETS[instruction_set].run(launches, count, SETS[instruction_set].quantized, threads);
 }

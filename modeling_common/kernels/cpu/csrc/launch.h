@@ -5,9 +5,10 @@
 
 using Index = int64_t;
 
-enum Kernel : int64_t { LINEAR, RMS_NORM, GATE, ADD, ROTATE, STORE, ATTEND };
+enum Kernel : int64_t { LINEAR, RMS_NORM, GATE, ADD, ROTATE, STORE, ATTEND, QUANTIZED_LINEAR };
 enum Dtype : int64_t { FLOAT32, BFLOAT16, FLOAT16 };
 enum Activation : int64_t { SILU, GELU_TANH };
+enum Format : int64_t { Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K };
 enum Status : int { OK, OUT_OF_MEMORY, OUT_OF_BOUNDS };
 
 struct Rows {  // (rows, width)
@@ -24,6 +25,10 @@ struct Linear {
     Rows x;
     void *weight, *bias, *out;
     Index tokens, inputs, outputs;
+};
+
+struct QuantizedLinear : Linear {  // the weight is in the order of interleaving.py
+    Format format;
 };
 
 struct RmsNorm {
@@ -67,6 +72,7 @@ struct Launch {
     Dtype dtype;
     union {
         Linear linear;
+        QuantizedLinear quantized_linear;
         RmsNorm rms_norm;
         Binary binary;
         Rotate rotate;
@@ -76,9 +82,3 @@ struct Launch {
     };
 };
 static_assert(sizeof(Launch) == 320, "library.py pads launches to this size");
-
-// One copy of the kernels for each instruction set.
-Status run_portable(const Launch* launches, Index count, int threads);
-Status run_avx2(const Launch* launches, Index count, int threads);
-Status run_avx512(const Launch* launches, Index count, int threads);
-Status run_avx512_bf16(const Launch* launches, Index count, int threads);

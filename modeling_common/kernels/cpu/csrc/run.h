@@ -6,8 +6,8 @@ namespace {
 #include "simd.h"
 #include "words.h"
 
-#include "team.h"
 #include "tiles.h"
+#include "views.h"
 
 #include "attention.h"
 #include "linear.h"
@@ -30,7 +30,8 @@ struct Scratch {
     }
 };
 
-Needs needs(const Launch& launch, int threads) {
+Needs needs(const Launch& launch, const QuantizedKernel& quantized, int threads) {
+    if (launch.kernel == QUANTIZED_LINEAR) return quantized.needs(launch.quantized_linear);
     if (launch.kernel == LINEAR) return needs(launch.linear, threads);
     if (launch.kernel == ATTEND) return needs(launch.attend, threads);
     return {};
@@ -42,7 +43,7 @@ bool in_bounds(const Launch& launch) {
     return true;
 }
 
-template <class T> void run(const Launch& launch, const Team& team) {
+template <class T> void run(const Launch& launch, const QuantizedKernel& quantized, const Team& team) {
     switch (launch.kernel) {
         case LINEAR: return linear<T>(launch.linear, team);
         case RMS_NORM: return rms_norm<T>(launch.rms_norm, team);
@@ -51,28 +52,29 @@ template <class T> void run(const Launch& launch, const Team& team) {
         case ROTATE: return rotate<T>(launch.rotate, team);
         case STORE: return store_tokens<T>(launch.store, team);
         case ATTEND: return attend<T>(launch.attend, team);
+        case QUANTIZED_LINEAR: return quantized.run(launch.quantized_linear, launch.dtype, team);
     }
 }
 
-void run_all(const Launch* launches, Index count, const Team& team) {
+void run_all(const Launch* launches, Index count, const QuantizedKernel& quantized, const Team& team) {
     for (Index i = 0; i < count; i++) {
         if (i) team.barrier();
         switch (launches[i].dtype) {
-            case FLOAT32: run<float>(launches[i], team); break;
-            case BFLOAT16: run<BFloat16>(launches[i], team); break;
-            case FLOAT16: run<Float16>(launches[i], team); break;
+            case FLOAT32: run<float>(launches[i], quantized, team); break;
+            case BFLOAT16: run<BFloat16>(launches[i], quantized, team); break;
+            case FLOAT16: run<Float16>(launches[i], quantized, team); break;
         }
     }
 }
 
 }  // namespace
 
-Status FA_RUN(const Launch* launches, Index count, int threads) {
+Status FA_RUN(const Launch* launches, Index count, const QuantizedKernel& quantized, int threads) {
     Needs most;
     for (Index i = 0; i < count; i++) {
         // Lengths change between replays, so they are checked here. No kernel writes them.
         if (!in_bounds(launches[i])) return OUT_OF_BOUNDS;
-        Needs needed = needs(launches[i], threads);
+        Needs needed = needs(launches[i], quantized, threads);
         most = {max(most.shared, round_up(needed.shared, 64)), max(most.own, round_up(needed.own, 64))};
     }
     static thread_local Scratch scratch;
@@ -83,7 +85,7 @@ Status FA_RUN(const Launch* launches, Index count, int threads) {
     {
         int thread = omp_get_thread_num();
         float* own = floats + most.shared + thread * most.own;
-        run_all(launches, count, {thread, omp_get_num_threads(), floats, own, &meeting});
+        run_all(launches, count, quantized, {thread, omp_get_num_threads(), floats, own, &meeting});
     }
     return OK;
 }

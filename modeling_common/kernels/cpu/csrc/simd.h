@@ -2,7 +2,9 @@
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 constexpr int LANES = FA_LANES;
 typedef float Vec __attribute__((vector_size(4 * LANES)));

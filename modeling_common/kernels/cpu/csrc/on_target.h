@@ -1,4 +1,4 @@
-// Compiles run.h, and nothing else, for the processor features that FA_TARGET names.
+// Compiles the header FA_KERNELS, and nothing else, for the processor features that FA_TARGET names.
 #pragma once
 #include "system.h"
 
@@ -7,9 +7,9 @@
 
 #ifdef __clang__
 PRAGMA(clang attribute push(__attribute__((target(FA_TARGET))), apply_to = function))
-#include "run.h"
+#include FA_KERNELS
 #pragma clang attribute pop
 #else
 PRAGMA(GCC target(FA_TARGET))
-#include "run.h"
+#include FA_KERNELS
 #endif

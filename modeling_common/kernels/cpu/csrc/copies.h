@@ -1,0 +1,13 @@
+// One copy of the kernels for each instruction set. Floats and integers gain from different ones.
+#pragma once
+
+struct QuantizedKernel {
+    Needs (*needs)(const QuantizedLinear& op);
+    void (*run)(const QuantizedLinear& op, Dtype dtype, const Team& team);
+};
+
+extern const QuantizedKernel quantized_portable, quantized_avx2, quantized_avx512, quantized_avx512_vnni, quantized_sdot;
+
+using Run = Status(const Launch* launches, Index count, const QuantizedKernel& quantized, int threads);
+
+Run run_portable, run_avx2, run_avx512, run_avx512_bf16;

@@ -1,0 +1,9 @@
+#ifdef __x86_64__
+#define FA_AVX512
+#define FA_VNNI
+#define FA_LANES 16
+#define FA_QUANTIZED quantized_avx512_vnni
+#define FA_TARGET "avx512vnni,avx512bw,avx512f,avx512dq,avx2,fma,f16c"
+#define FA_KERNELS "quantized_linear.h"
+#include "on_target.h"
+#endif

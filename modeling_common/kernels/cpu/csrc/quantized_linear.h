@@ -1,0 +1,165 @@
+// out = x . weight^T + bias, with a quantised weight and x rounded to 8 bits. Compiled once for each instruction set.
+#pragma once
+
+namespace {
+
+#include "simd.h"
+#include "views.h"
+
+#include "integers.h"
+
+#include "blocks.h"
+#include "rounding.h"
+
+#include "quantized_tiles.h"
+
+constexpr int GROUP_VECTORS = GROUP_ROWS / LANES;
+constexpr int TILE_GROUPS = LANES == 16 ? 2 : 1, TILE_VECTORS = TILE_GROUPS * GROUP_VECTORS, TILE_TOKENS = 4;
+constexpr Index BLOCK_TOKENS = 64;  // rounded together. They stay in the second-level cache while the weight goes by
+constexpr Index STREAMS = 2, FETCH_DISTANCE = 3072;
+
+Needs needs(const QuantizedLinear& op) {
+    return {min(op.tokens, BLOCK_TOKENS) * ceil_div(op.inputs, CHUNK) * Index(sizeof(Rounded) / sizeof(float)), 0};
+}
+
+// Some of a launch's tokens.
+struct Product {
+    const QuantizedLinear& op;
+    Dtype dtype;
+    Index first_token, tokens;
+    Rounded* x;  // (chunks, tokens)
+
+    Index groups() const { return ceil_div(op.outputs, GROUP_ROWS); }
+    Index chunks() const { return ceil_div(op.inputs, CHUNK); }
+    Index columns(Index chunk) const { return min(CHUNK, op.inputs - chunk * CHUNK); }
+
+    template <class F> const uint8_t* blocks(Index group) const {
+        return (const uint8_t*)op.weight + group * (op.inputs / F::SIZE) * F::BYTES * GROUP_ROWS;
+    }
+
+    template <class T> void load_chunk_as(Index token, Index chunk, float* to) const {
+        const T* from = row<T>(op.x, first_token + token) + chunk * CHUNK;
+        Index count = columns(chunk);
+        NO_UNROLL for (Index i = 0; i < count; i += LANES) store(to + i, load(from + i));
+    }
+
+    NOINLINE void load_chunk(Index token, Index chunk, float* to) const {
+        if (dtype == FLOAT32) load_chunk_as<float>(token, chunk, to);
+        if (dtype == BFLOAT16) load_chunk_as<BFloat16>(token, chunk, to);
+        if (dtype == FLOAT16) load_chunk_as<Float16>(token, chunk, to);
+    }
+
+    template <class T> void store_group_as(Index group, const Vec* sums, Index stride) const {
+        for (Index v = 0, n = group * GROUP_ROWS; v < GROUP_VECTORS && n < op.outputs; v++, n += LANES) {
+            Vec bias = op.bias ? load((T*)op.bias + n, op.outputs - n) : Vec{};
+            for (Index t = 0; t < tokens; t++)
+                store((T*)op.out + (first_token + t) * op.outputs + n, sums[t * stride + v] + bias, op.outputs - n);
+        }
+    }
+
+    NOINLINE void store_group(Index group, const Vec* sums, Index stride) const {
+        if (dtype == FLOAT32) store_group_as<float>(group, sums, stride);
+        if (dtype == BFLOAT16) store_group_as<BFloat16>(group, sums, stride);
+        if (dtype == FLOAT16) store_group_as<Float16>(group, sums, stride);
+    }
+};
+
+// Asks for the weight ahead of its use, `step` bytes of each stream at a time.
+template <int COUNT> struct Fetcher {
+    const uint8_t* next[COUNT];
+    Index step;
+
+    INLINE void operator()() {
+        UNROLL for (int s = 0; s < COUNT; s++) {
+            Index i = 0;
+            do __builtin_prefetch(next[s] + i, 0, 2);
+            while ((i += 64) < step);
+            next[s] += step;
+        }
+    }
+};
+
+// Bound by memory. The groups are read as several far-apart streams, which keeps more loads in flight than one does.
+template <class F> void multiply_one_token(const Product& product, Range groups) {
+    Index length = ceil_div(groups.end - groups.begin, STREAMS);
+    for (Index first = groups.begin; first < groups.begin + length; first++) {
+        Vec sums[STREAMS][GROUP_VECTORS] = {};
+        for (Index chunk = 0; chunk < product.chunks(); chunk++)
+            for (Index s = 0, group = first; s < STREAMS && group < groups.end; s++, group += length) {
+                const uint8_t* blocks = product.blocks<F>(group) + chunk * F::CHUNK_BYTES;
+                F rows[GROUP_VECTORS];
+                UNROLL for (int v = 0; v < GROUP_VECTORS; v++) rows[v].chunk = blocks, rows[v].first_row = v * LANES;
+                Fetcher<1> fetcher{{blocks + FETCH_DISTANCE}, F::CHUNK_BYTES / (CHUNK / F::RUN_SIZE)};
+                add_chunk<F, 1>(sums + s, rows, product.x + chunk, product.columns(chunk) / F::RUN_SIZE, fetcher);
+            }
+        for (Index s = 0, group = first; s < STREAMS && group < groups.end; s++, group += length)
+            product.store_group(group, sums[s], 0);
+    }
+}
+
+// Each chunk is unpacked once, for all the tokens.
+template <class F> void multiply_tokens(const Product& product, Range groups) {
+    Index length = ceil_div(groups.end - groups.begin, TILE_GROUPS), tokens = product.tokens;
+    Index passes = tokens / TILE_TOKENS + tokens % TILE_TOKENS;
+    Index step = ceil_div(F::CHUNK_BYTES, passes * (CHUNK / F::RUN_SIZE));
+    Unpacked<F> rows[TILE_VECTORS];
+    Vec sums[BLOCK_TOKENS][TILE_VECTORS];
+    for (Index first = groups.begin; first < groups.begin + length; first++) {
+        memset(sums, 0, tokens * sizeof sums[0]);
+        for (Index chunk = 0; chunk < product.chunks(); chunk++) {
+            int runs = product.columns(chunk) / F::RUN_SIZE;
+            Fetcher<TILE_GROUPS> fetcher{{}, step};
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                F blocks;
+                Index group = min(first + v / GROUP_VECTORS * length, groups.end - 1);
+                blocks.chunk = product.blocks<F>(group) + chunk * F::CHUNK_BYTES;
+                blocks.first_row = v % GROUP_VECTORS * LANES;
+                rows[v].read_from(blocks, runs);
+                fetcher.next[v / GROUP_VECTORS] = blocks.chunk + F::CHUNK_BYTES;
+            }
+            const Rounded* x = product.x + chunk * tokens;
+            Index t = 0;
+            for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) add_chunk<F, TILE_TOKENS>(sums + t, rows, x + t, runs, fetcher);
+            NO_UNROLL for (; t < tokens; t++) add_chunk<F, 1>(sums + t, rows, x + t, runs, fetcher);
+        }
+        for (Index s = 0, group = first; s < TILE_GROUPS && group < groups.end; s++, group += length)
+            product.store_group(group, sums[0] + s * GROUP_VECTORS, TILE_VECTORS);
+    }
+}
+
+template <class F> void multiply(const QuantizedLinear& op, Dtype dtype, const Team& team) {
+    Index block = round_up(ceil_div(op.tokens, ceil_div(op.tokens, BLOCK_TOKENS)), TILE_TOKENS);
+    for (Index first = 0; first < op.tokens; first += block) {
+        Product product{op, dtype, first, min(block, op.tokens - first), (Rounded*)team.shared};
+        if (first) team.barrier();
+        Range share = team.share(product.chunks() * product.tokens);
+        for (Index i = share.begin; i < share.end; i++) {
+            float floats[CHUNK];
+            product.load_chunk(i % product.tokens, i / product.tokens, floats);
+            round_chunk<F>(floats, product.columns(i / product.tokens), product.x[i]);
+        }
+        team.barrier();
+        // Long streams suit memory. When arithmetic is the limit, small tasks let a fast core take more of them.
+        Index tasks = team.size * (product.tokens <= 16 ? 1 : 16);
+        Index task_groups = round_up(ceil_div(product.groups(), tasks), TILE_GROUPS);
+        for (Index begin; (begin = team.take_task() * task_groups) < product.groups();) {
+            Range groups{begin, min(begin + task_groups, product.groups())};
+            product.tokens == 1 ? multiply_one_token<F>(product, groups) : multiply_tokens<F>(product, groups);
+        }
+    }
+}
+
+void run(const QuantizedLinear& op, Dtype dtype, const Team& team) {
+    switch (op.format) {
+        case Q8_0: return multiply<Q8_0Blocks>(op, dtype, team);
+        case Q4_0: return multiply<Q4_0Blocks>(op, dtype, team);
+        case Q5_0: return multiply<Q5_0Blocks>(op, dtype, team);
+        case Q4_K: return multiply<Q4_KBlocks>(op, dtype, team);
+        case Q5_K: return multiply<Q5_KBlocks>(op, dtype, team);
+        case Q6_K: return multiply<Q6_KBlocks>(op, dtype, team);
+    }
+}
+
+}  // namespace
+
+const QuantizedKernel FA_QUANTIZED = {needs, run};
