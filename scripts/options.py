@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..auto import AutoConfig, AutoModelForCausalLM
+from ..modeling_common.backends.selection import IMPLEMENTATIONS
 from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.checkpoint import quantizing
 from ..modeling_common.engine.settings import Settings
@@ -40,9 +41,7 @@ def config_overrides(args: argparse.Namespace) -> dict[str, Any]:
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--attn", choices=("flash_attention_2", "sdpa", "eager"), help="default: the fastest backend that works"
-    )
+    group.add_argument("--attn", choices=IMPLEMENTATIONS, help="default: the fastest backend that works")
     group.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="default: the checkpoint's")
     group.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps... (default: a GPU if there is one)")
     group.add_argument("--quantize", choices=quantizing.CHOICES, help="quantise the weights while they load")

@@ -1,6 +1,8 @@
 """Every way that attention can run, behind one interface for the tests."""
 
 import contextlib
+import functools
+import importlib.metadata
 import importlib.util
 from dataclasses import dataclass
 from unittest import mock
@@ -9,19 +11,33 @@ import pytest
 import torch
 
 from fa_models import AutoModelForCausalLM, StaticCache
-from fa_models.modeling_common.backends import cuda, flash_package, flash_torch, probe, selection
+from fa_models.modeling_common.backends import cuda, flash_package, flash_torch, flash_triton, probe, selection
+from fa_models.modeling_common.kernels.gpu import card
 from tests import tiny
 from tests.doubles import aten_flash, flash_attn_cuda, kernel
 
-FLASH = "flash_attention_2"
-PROVIDERS = {"package": flash_package.BACKEND, "torch": flash_torch.BACKEND}
+FLASH, TRITON = "flash_attention_2", "flash_triton"
+PROVIDERS = {"package": flash_package.BACKEND, "torch": flash_torch.BACKEND, "triton": flash_triton.BACKEND}
 # Error as a share of the logits' norm. test_logits.py checks that dropping a window, a cap or a scale gives more.
 HALF_TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.08}
 
 
+@functools.cache
+def interpreter_problem():
+    if not card.is_interpreting():
+        return "Triton runs on the GPU here"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    triton, numpy = (tuple(map(int, importlib.metadata.version(name).split(".")[:2])) for name in ("triton", "numpy"))
+    return "Triton 3.6's interpreter fails with numpy 2.4 and later" if triton < (3, 7) and numpy >= (2, 4) else None
+
+
 @contextlib.contextmanager
 def pretend_cuda(*providers, fault=None, capability=(9, 0), any_dtype=False):
-    """Offers CPU models the CUDA kernels, with doubles under the named providers. Yields the doubles' calls."""
+    """Offers CPU models the CUDA kernels, with doubles or the interpreter under the named providers.
+
+    Yields the doubles' calls.
+    """
     with contextlib.ExitStack() as stack:
 
         def patch(owner, name, value):
@@ -30,6 +46,8 @@ def pretend_cuda(*providers, fault=None, capability=(9, 0), any_dtype=False):
         patch(selection, "flash_kernels", lambda device: tuple(PROVIDERS.values()))
         patch(cuda, "capability", lambda device: capability)
         patch(flash_torch, "is_built", lambda: "torch" in providers)
+        if "triton" not in providers:
+            patch(card, "import_problem", lambda: "Triton is absent")
         if any_dtype:  # float32 lets the adapters be held to the tight tolerance
             patch(kernel, "DTYPES", (*kernel.DTYPES, torch.float32))
             patch(cuda, "DTYPES", kernel.DTYPES)
@@ -61,6 +79,8 @@ class Runner:
             return "flash-attn is not installed"
         if self.provider == "package" and self.device == "cuda" and flash_package.import_problem():
             return "flash-attn's compiled kernels can't be imported"
+        if self.provider == "triton" and self.device == "cpu":
+            return interpreter_problem()
         if self.provider == "torch" and family == "gemma2":  # test_selection.py checks the refusal
             return "torch's own flash kernel has no soft-cap for Gemma-2"
         return None
@@ -69,6 +89,13 @@ class Runner:
     def active(self):
         if self.provider is None:
             yield
+        elif self.provider == "triton":  # its kernels' tests probe it; under the interpreter that takes seconds
+            with (
+                mock.patch.object(probe, "mismatch", lambda *_: None)
+                if self.device == "cpu"
+                else contextlib.nullcontext()
+            ):
+                yield
         elif self.device == "cpu":
             with pretend_cuda(self.provider, any_dtype=self.dtype == torch.float32):
                 yield
@@ -107,7 +134,7 @@ DOUBLED = [
 ]
 GPU = [
     *(
-        Runner(f"cuda-{provider}-{name}", FLASH, provider, dtype, "cuda")
+        Runner(f"cuda-{provider}-{name}", TRITON if provider == "triton" else FLASH, provider, dtype, "cuda")
         for provider in PROVIDERS
         for name, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16))
     ),
@@ -115,11 +142,13 @@ GPU = [
     Runner("cuda-sdpa-fp16", "sdpa", dtype=torch.float16, device="cuda"),
     Runner("cuda-eager", "eager", device="cuda"),
 ]
-ALL = [*CPU, *DOUBLED, *GPU]
+INTERPRETED = Runner("triton-interpreted", TRITON, "triton")
+ALL = [*CPU, *DOUBLED, INTERPRETED, *GPU]
 
 
 def params(runners):
-    return [pytest.param(r, id=r.name, marks=[pytest.mark.gpu] if r.device == "cuda" else []) for r in runners]
+    marks = {**dict.fromkeys(GPU, pytest.mark.gpu), INTERPRETED: pytest.mark.slow}
+    return [pytest.param(runner, id=runner.name, marks=marks.get(runner, ())) for runner in runners]
 
 
 def only(runners):
@@ -127,4 +156,4 @@ def only(runners):
     return pytest.mark.parametrize("runner", params(runners), indirect=True)
 
 
-on_flash = only([runner for runner in ALL if runner.implementation == FLASH])
+on_flash = only([runner for runner in ALL if runner.implementation in (FLASH, TRITON)])

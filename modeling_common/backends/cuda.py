@@ -1,11 +1,12 @@
-"""What FlashAttention-2 needs on a GPU, whoever provides it."""
+"""What a flash kernel needs on a GPU, whoever provides it."""
 
 import torch
 
+from ..kernels.gpu import card
 from .interface import Needs
 
 INSTALL_FLASH_ATTN = "pip install flash-attn --no-build-isolation"
-DTYPES = (torch.float16, torch.bfloat16)
+DTYPES: tuple[torch.dtype, ...] = card.HALF_DTYPES
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -13,9 +14,11 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def obstacle(needs: Needs) -> str | None:
-    if (found := capability(needs.device)) < (8, 0):
-        return f"it needs an Ampere GPU or later, and this one has compute capability {found[0]}.{found[1]}"
-    if needs.dtype not in DTYPES:
+    return card.age_problem(capability(needs.device)) or shape_obstacle(needs, DTYPES)
+
+
+def shape_obstacle(needs: Needs, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    if needs.dtype not in dtypes:
         return f"it needs dtype float16 or bfloat16, not {needs.dtype}"
     if needs.head_dim > 256 or needs.head_dim % 8:
         return f"it needs a head size that is a multiple of 8 up to 256, not {needs.head_dim}"

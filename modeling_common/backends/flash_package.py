@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..support.torch_internals import is_watched
 from . import cuda
 from .interface import AttentionSpec, Backend, Needs, Span
 
@@ -11,14 +12,17 @@ REINSTALL = f"{cuda.INSTALL_FLASH_ATTN} --force-reinstall --no-deps --no-cache-d
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
+    # The kernel splits the cache that it is given between the GPU's processors, filled or not.
+    longest = max(span.bounds(keys.shape[2])[1], 1)
+    keys, values = keys[:, :, :longest], values[:, :, :longest]
     starts, window_left = None, -1
-    if spec.window is not None and spec.window < keys.shape[2]:
+    if spec.window is not None and spec.window < longest:
         if query.shape[1] == 1:
             # Any window argument would stop the kernel from reading a KV head once for its whole group.
             starts = span.window_starts(spec.window)
         else:
             window_left = spec.window - 1  # flash-attn doesn't count the query's own key
-    call = _operator if torch.compiler.is_compiling() else _with_kvcache
+    call = _operator if torch.compiler.is_compiling() or is_watched() else _with_kvcache
     return call(query, keys, values, span.ends, span.slots, starts, spec.scale, window_left, spec.softcap or 0.0)
 
 
@@ -50,7 +54,7 @@ def _with_kvcache(
     return out.contiguous()
 
 
-# flash-attn registers no operator for this function, so a graph would break at it.
+# flash-attn registers no operator for this function, so a graph would break at it, and a recorder would miss it.
 _operator = torch.library.custom_op("fa_models::flash_attn_with_kvcache", _with_kvcache, mutates_args=())
 _operator.register_fake(lambda query, *_: query.new_empty(query.shape))
 

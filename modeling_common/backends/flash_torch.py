@@ -9,45 +9,49 @@ from torch import Tensor
 
 from ..support.torch_internals import flash_attention
 from . import cuda
-from .interface import AttentionSpec, Backend, Needs, Span
+from .interface import FEW_TOKENS, AttentionSpec, Backend, Needs, Span
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
-    batch, tokens, _, head_dim = query.shape
+    rows, tokens, _, head_dim = query.shape
     kv_heads, capacity = keys.shape[1:3]
-    window = spec.window if spec.window is not None and spec.window < capacity else None
-    # A window argument would cost a one-token step its grouped reads and split keys, so it starts later instead.
-    last_keys = window if tokens == 1 else None
-    offsets = span.once(("offsets", last_keys), lambda: _offsets(span, tokens, kv_heads, capacity, last_keys))
-    query = query.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(0, 2)  # (sequences * tokens, group, head_dim)
+    longest = max(span.bounds(capacity)[1], 1)
+    window = spec.window if spec.window is not None and spec.window < longest else None
+    # Keys are split over the GPU's processors only for sequences of one token, with a group of heads and no window
+    # argument. So each token of a short step is a sequence of its own, which starts where its window does.
+    is_short = tokens == 1 or (not torch.compiler.is_compiling() and tokens <= FEW_TOKENS)  # or it would recompile
+    runs, run = (tokens, 1) if is_short else (1, tokens)
+    last_keys = window if is_short else None
+    offsets = span.once(("offsets", capacity, last_keys), lambda: _offsets(span, runs, run, keys.shape, last_keys))
+    query = query.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(0, 2)  # (rows * kv_heads * tokens, group, size)
     group = query.shape[1]
-    if tokens == 1 and group == 1:  # only a group of queries gets its keys split over the GPU's cores
+    if is_short and group == 1:
         query = query.repeat(1, 2, 1)
     out = (_operator if torch.compiler.is_compiling() else _variable_length)(
         query,
         keys.reshape(-1, 1, head_dim),
         values.reshape(-1, 1, head_dim),
         *offsets,
-        tokens,
-        last_keys or capacity,
+        run,
+        last_keys or longest,
         spec.scale,
-        None if window is None or tokens == 1 else window - 1,
+        None if window is None or is_short else window - 1,
     )
-    return out[:, :group].unflatten(0, (batch, kv_heads, tokens)).transpose(1, 2).flatten(2, 3)
+    return out[:, :group].unflatten(0, (rows, kv_heads, tokens)).transpose(1, 2).flatten(2, 3)
 
 
 def _offsets(
-    span: Span, tokens: int, kv_heads: int, capacity: int, last_keys: int | None
+    span: Span, runs: int, run: int, cache: torch.Size, last_keys: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each sequence's queries and keys start, and how many keys it has."""
-    starts = torch.zeros_like(span.ends) if last_keys is None else span.window_starts(last_keys)
-    starts, lengths = (x[:, None].expand(-1, kv_heads).flatten().contiguous() for x in (starts, span.ends - starts))
-    sequences = torch.arange(len(starts) + 1, dtype=torch.int32, device=starts.device)
-    heads = sequences[:-1]  # each sequence's index among the KV heads of all the slots
-    if span.slots is not None:
-        heads = (span.slots[:, None] * kv_heads + sequences[:kv_heads]).flatten()
-    key_starts = heads * capacity + starts
-    return sequences * tokens, torch.cat((key_starts, key_starts[-1:] + lengths[-1:])), lengths
+    """Where each sequence's queries and keys start, and how many keys it has. A row has `runs` of `run` tokens."""
+    (rows,), (_, kv_heads, capacity, _) = span.ends.shape, cache
+    counting = torch.arange(rows * kv_heads * runs + 1, dtype=torch.int32, device=span.ends.device)
+    ends = (span.ends[:, None, None] - (runs - 1) + counting[:runs]).clamp(min=0)  # (rows, 1, runs)
+    starts = torch.zeros_like(ends) if last_keys is None else (ends - last_keys).clamp(min=0)
+    slots = counting[:rows] if span.slots is None else span.slots
+    key_starts = ((slots[:, None, None] * kv_heads + counting[:kv_heads, None]) * capacity + starts).flatten()
+    lengths = (ends - starts).expand(-1, kv_heads, -1).flatten().contiguous()
+    return counting * run, torch.cat((key_starts, key_starts[-1:] + lengths[-1:])), lengths
 
 
 def _variable_length(

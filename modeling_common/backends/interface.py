@@ -9,6 +9,8 @@ from torch import Tensor
 
 Value = TypeVar("Value")
 
+FEW_TOKENS = 16  # up to here a call is a decode step, with or without a draft to check
+
 
 @dataclass(frozen=True)
 class AttentionSpec:
@@ -79,6 +81,7 @@ class Needs:
     head_dim: int
     windows: frozenset[int | None]
     softcap: float | None
+    group: int = 4  # query heads for each KV head
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ..support.torch_internals import is_exporting
 from . import eager
-from .interface import AttentionSpec, Backend, Span
+from .interface import FEW_TOKENS, AttentionSpec, Backend, Span
 
 # A block's mask or scores have at most about this many elements.
 CPU_BLOCK_ELEMENTS = 2**21
 ACCELERATOR_BLOCK_ELEMENTS = 2**27
+SMALLEST_BUCKET = 256
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
@@ -61,10 +62,19 @@ def _attend_in_blocks(query: Tensor, keys: Tensor, values: Tensor, span: Span, s
         end = min(begin + step, tokens)
         first, last = max(0, shortest - tokens + begin + 1 - window), max(1, longest - tokens + end)
         sees_all = tokens == 1 and shortest == longest and spec.softcap is None
+        if not query.is_cpu and spec.softcap is None and tokens <= FEW_TOKENS:
+            first, last, sees_all = *widen_to_bucket(first, last, capacity), False
         block_mask = None if sees_all else eager.visible(span.positions(tokens)[:, begin:end], first, last, spec.window)
         block = query[:, begin:end], span.rows_of(keys, first, last), span.rows_of(values, first, last)
         blocks.append(_attend_block(*block, block_mask, spec))
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
+
+
+def widen_to_bucket(first: int, end: int, capacity: int) -> tuple[int, int]:
+    """A range around these keys whose length is one of a few, since cuDNN builds a plan for each length it meets."""
+    length = min(max(SMALLEST_BUCKET, 1 << (end - first - 1).bit_length()), capacity)
+    first = min(first, capacity - length)
+    return first, first + length
 
 
 def _attend_block(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:

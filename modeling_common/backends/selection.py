@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from ..kernels.cpu import library
-from . import eager, flash_cpu, flash_package, flash_torch, probe, sdpa
+from . import eager, flash_cpu, flash_package, flash_torch, flash_triton, probe, sdpa
 from .interface import Backend, Needs
 
-FLASH = "flash_attention_2"
-IMPLEMENTATIONS = (FLASH, "sdpa", "eager")
+FLASH, TRITON = "flash_attention_2", "flash_triton"
+IMPLEMENTATIONS = (FLASH, TRITON, "sdpa", "eager")
 
 
 @dataclass(frozen=True)
@@ -22,19 +22,21 @@ class Verdict:
 
 
 def flash_kernels(device: torch.device) -> tuple[Backend, ...]:
-    """Fastest first."""
-    return {"cpu": (flash_cpu.BACKEND,), "cuda": (flash_package.BACKEND, flash_torch.BACKEND)}.get(device.type, ())
+    """In the order in which they are tried."""
+    on_cuda = (flash_package.BACKEND, flash_torch.BACKEND, flash_triton.BACKEND)
+    return {"cpu": (flash_cpu.BACKEND,), "cuda": on_cuda}.get(device.type, ())
 
 
-def judge_flash_kernels(needs: Needs) -> Iterator[Verdict]:
-    """Up to and including the first one that can run."""
-    for backend in flash_kernels(needs.device):
+def judge_flash_kernels(needs: Needs, implementation: str | None = None) -> Iterator[Verdict]:
+    """Up to and including the first one that can run, and passes its probe."""
+    for backend in (flash_triton.BACKEND,) if implementation == TRITON else flash_kernels(needs.device):
         if problem := _obstacle(backend, needs):
             yield Verdict(backend, problem)
             continue
         problem = probe.mismatch(backend, needs) if backend.is_probed else None
         yield Verdict(backend, problem, is_wrong=problem is not None)
-        return
+        if problem is None:
+            return
 
 
 def _obstacle(backend: Backend, needs: Needs) -> str | None:
@@ -53,15 +55,15 @@ def choose_backend(implementation: str | None, needs: Needs) -> Backend:
     if implementation == "sdpa" or needs.device.type == "meta":  # the real choice is made once there are weights
         return sdpa.BACKEND
 
-    verdicts = list(judge_flash_kernels(needs))
-    if verdicts and verdicts[-1].problem is None:
-        return verdicts[-1].backend
-    problems = " ".join(f"{verdict.backend.name}: {verdict.problem}." for verdict in verdicts)
-    if implementation == FLASH:
+    verdicts = list(judge_flash_kernels(needs, implementation))
+    chosen = verdicts[-1].backend if verdicts and verdicts[-1].problem is None else None
+    problems = " ".join(f"{verdict.backend.name}: {verdict.problem}." for verdict in verdicts if verdict.problem)
+    if chosen is None and implementation is not None:
         raise ValueError(
-            f"{FLASH} can't run on {needs.device}. {problems or 'There is no flash kernel for this device.'} "
+            f"{implementation} can't run on {needs.device}. {problems or 'There is no flash kernel for this device.'} "
             'attn_implementation="sdpa" gives the same results.'
         )
-    if verdicts and verdicts[-1].is_wrong:
-        warnings.warn(f"Using sdpa. {problems}", stacklevel=1)  # from one line, so that Python shows it once
-    return sdpa.BACKEND
+    chosen = chosen or sdpa.BACKEND
+    if any(verdict.is_wrong for verdict in verdicts):
+        warnings.warn(f"Using {chosen.name}. {problems}", stacklevel=1)  # from one line, so that Python shows it once
+    return chosen

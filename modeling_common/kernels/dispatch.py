@@ -1,13 +1,14 @@
 """Decides, call by call, whether one of this project's kernels may stand in for torch's operators."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..support.torch_internals import is_transformed
 from .cpu import library, ops
-from .cpu.ops import ACTIVATIONS, is_traced
+from .cpu.ops import ACTIVATIONS
+from .gpu import card
 
 __all__ = ["ACTIVATIONS", "PLAIN_TYPES", "Kernels", "is_traced", "kernels_for"]
 
@@ -43,18 +44,41 @@ class Kernels(Protocol):
     ) -> None: ...
 
 
+def is_traced() -> bool:
+    """Whether something other than our own recorders is watching operators, and would miss a raw launch."""
+    return ops.is_traced() and _fuser() is None
+
+
 def kernels_for(first: Tensor, *others: Tensor | None) -> Kernels | None:
-    """The kernels that take these tensors with nothing lost: no gradient, autocast or tensor subclass."""
-    if not first.is_cpu or not library.AVAILABLE or first.dtype not in library.DTYPES:
+    """The kernels that take these tensors with nothing lost: no gradient, autocast or tensor subclass.
+
+    A GPU's serve only a step that is being recorded. Launched one by one from Python, they would save no time.
+    """
+    kernels: Kernels
+    if (fuser := _fuser()) is not None:
+        if first.device != fuser.card.device or first.dtype not in fuser.card.dtypes or not first.numel():
+            return None
+        kernels = fuser
+    elif first.is_cpu and library.AVAILABLE and first.dtype in library.DTYPES:
+        kernels = ops
+    else:
         return None
-    differentiating = torch.is_grad_enabled()
+    return kernels if loses_nothing(first, *others) else None
+
+
+def loses_nothing(first: Tensor, *others: Tensor | None) -> bool:
+    differentiating, device = torch.is_grad_enabled(), first.device
     for tensor in (first, *others):
         if tensor is not None and (
             type(tensor) not in PLAIN_TYPES
             or tensor.dtype is not first.dtype
-            or not tensor.is_cpu
+            or tensor.device != device
             or tensor.layout is not torch.strided
             or (differentiating and tensor.requires_grad)
         ):
-            return None
-    return None if torch.is_autocast_enabled("cpu") or is_transformed() else ops
+            return False
+    return not (torch.is_autocast_enabled("cuda" if first.is_cuda else "cpu") or is_transformed())
+
+
+def _fuser() -> Any:
+    return None if torch.compiler.is_compiling() else card.thread_state.fuser

@@ -1,5 +1,6 @@
 """Which kernel a model gets, the probe, the CUDA kernels' fast paths, and `fa-models doctor`."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -10,8 +11,8 @@ import pytest
 import torch
 
 from fa_models import AutoModelForCausalLM, StaticCache
-from fa_models.modeling_common.backends import flash_package, probe, selection
-from fa_models.modeling_common.backends.interface import Needs
+from fa_models.modeling_common.backends import eager, flash_package, probe, selection
+from fa_models.modeling_common.backends.interface import Backend, Needs
 from fa_models.modeling_common.kernels.cpu import library
 from fa_models.scripts.main import main
 from tests import runners, tiny
@@ -19,7 +20,7 @@ from tests.doubles import kernel
 from tests.runners import FLASH, pretend_cuda
 
 pytestmark = pytest.mark.filterwarnings("error:Using sdpa")
-PACKAGE, TORCH = (backend.name for backend in runners.PROVIDERS.values())
+PACKAGE, TORCH, TRITON = (backend.name for backend in runners.PROVIDERS.values())
 BOTH = ("package", "torch")
 INSTALL = "pip install flash-attn"
 
@@ -62,6 +63,20 @@ def test_where_flash_cannot_run_the_default_is_sdpa_and_asking_for_it_raises(pro
         with pytest.raises(ValueError, match=reason):
             load(implementation=FLASH, **options)
     assert not any(calls.values())
+
+
+@runners.only([runners.INTERPRETED])
+def test_our_triton_kernel_serves_what_torchs_cannot_and_can_be_asked_for(runner):
+    with pretend_cuda("torch", "triton"):
+        assert load("llama", FLASH).attention_kernel == TORCH
+        assert load("gemma2", FLASH).attention_kernel == load("gemma2").attention_kernel == TRITON
+        assert load("llama", "flash_triton").attention_kernel == TRITON
+
+
+def test_flash_triton_on_a_cpu_needs_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match=r"flash_triton can't run on cpu.*TRITON_INTERPRET=1"):
+        load(implementation="flash_triton")
 
 
 def test_other_choices_probe_nothing_and_an_unknown_one_is_named():
@@ -178,6 +193,40 @@ def test_a_wrong_kernel_is_refused_or_replaced_with_one_warning(provider, fault,
             model = load(family)
             model.generate(torch.tensor([tiny.tokens(3)]), max_new_tokens=3)
     assert model.attention_kernel == "sdpa" and len(caught) == 1
+
+
+def test_after_a_wrong_kernel_the_next_is_tried(monkeypatch):
+    wrong = dataclasses.replace(flash_package.BACKEND, attend=lambda query, *_: query, obstacle=None)
+    with pretend_cuda("torch"), pytest.warns(UserWarning, match=f"Using {TORCH}. {PACKAGE}: its probe differs"):
+        monkeypatch.setitem(runners.PROVIDERS, "package", wrong)
+        assert load(implementation=FLASH).attention_kernel == TORCH
+
+
+@pytest.mark.parametrize(
+    "is_wrong",
+    [
+        lambda query, span: query.shape[1] == 1 and span.ends.max() > 512,
+        lambda query, span: span.slots is not None,
+        lambda query, span: 1 < query.shape[1] <= 16,
+        lambda query, span: query.shape[1] > 64,
+        lambda query, span: query.shape[2] == 2 * 3,
+    ],
+    ids=["split keys", "slots", "drafts", "prompts", "the model's group"],
+)
+def test_the_probe_makes_every_shape_of_call(is_wrong):
+    def attend(query, keys, values, span, spec):
+        return query if is_wrong(query, span) else eager.attend(query, keys, values, span, spec)
+
+    needs = Needs(torch.device("cpu"), torch.float32, 8, frozenset([None]), None, group=3)
+    assert "differs" in probe.mismatch(Backend("flawed", attend), needs)
+
+
+@pytest.mark.slow
+def test_our_triton_kernel_passes_the_probe():
+    if problem := runners.interpreter_problem():
+        pytest.skip(problem)
+    needs = Needs(torch.device("cpu"), torch.float16, 96, frozenset([4096]), 50.0, group=2)
+    assert probe.mismatch(runners.PROVIDERS["triton"], needs) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...support.torch_internals import OperatorWatcher, writes_to_an_argument
+from ...support.torch_internals import writes_to_an_argument
 from ..dispatch import kernels_for
+from ..tape import DeferringWatcher
 from . import library, ops
 
-aten = torch.ops.aten
 READS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Tape(OperatorWatcher):
+class Tape(DeferringWatcher):
     """Runs `step` once while recording it. `replay()` then refills `output` from what its inputs hold by then."""
 
     def __init__(self, step: Callable[[], Tensor]) -> None:
@@ -33,7 +33,7 @@ class Tape(OperatorWatcher):
                 self.output = step()
         finally:
             library.thread_state.recorder = None
-        self._run_waiting()
+        self.run_waiting()
 
     def replay(self) -> None:
         for call in self._calls:
@@ -43,38 +43,24 @@ class Tape(OperatorWatcher):
         self._waiting.append(packed)
         self._pointed_into.append(tensors)
 
-    def _run_waiting(self) -> None:
+    def run_waiting(self) -> None:
         if self._waiting:
             self._calls.append(functools.partial(library.run, b"".join(self._waiting)))
             self._waiting.clear()
             self._calls[-1]()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if _touches_no_data(func):
-            return func(*args, **kwargs)
-        if func is aten.add.Tensor and not kwargs and _is_residual(*args):
-            return ops.add(*args)
-        if func is not aten.index.Tensor and READS_THE_HOST.intersection(func.tags):
+    def add(self, left: Tensor, right: Tensor) -> Tensor | None:
+        return None if kernels_for(left, right) is None else ops.add(left, right)
+
+    def run_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is not torch.ops.aten.index.Tensor and READS_THE_HOST.intersection(func.tags):
             raise RuntimeError(f"{func} depends on a tensor's values, so the step can't be recorded.")
-        self._run_waiting()
         result = func(*args, **kwargs)
         if writes_to_an_argument(func):
             self._calls.append(functools.partial(func, *args, **kwargs))
         elif isinstance(result, Tensor | tuple | list) and not _is_view(result, args):
             self._calls.append(functools.partial(_refill, result, func, args, kwargs))
         return result
-
-
-@functools.cache
-def _touches_no_data(func: Any) -> bool:
-    may_copy = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)  # as `reshape` may
-    return func.is_view and not may_copy
-
-
-def _is_residual(left: Any, right: Any) -> bool:
-    is_alike = kernels_for(left, right) is not None and left.dim() > 0 and left.shape == right.shape
-    return is_alike and left.is_contiguous() and right.is_contiguous()  # a copy made in here would go unrecorded
 
 
 def _is_view(result: Any, args: Any) -> bool:

@@ -1,0 +1,1 @@
+"""The Triton kernels. `card.py` can be imported without Triton, and the other modules need it."""

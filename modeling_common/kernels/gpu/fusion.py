@@ -1,0 +1,136 @@
+"""Turns the operations of a decode step into a few Triton launches, while the step is being recorded.
+
+The modules ask for one operation at a time. Each gets its result's memory at once, but its launch waits to see whether
+it can absorb the next one. Anything else that might read the result makes it run first.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...support.torch_internals import unwatched
+from ..dispatch import kernels_for
+from ..tape import DeferringWatcher
+from .card import Card, thread_state
+from .launch import Launch, require
+from .products import TOKEN_TILE, BlockFormat, Expansion, Matrix, Products
+from .rotary import Turn, TurnsAndWrite, Write
+from .rowwise import Gating, Norm, NormsAndSum
+
+MOST_TOKENS_ON_BLOCKS = 64  # with more, it pays to expand the weights once and call cuBLAS
+WIDEST_NORM = 2**15  # a program holds a whole row
+
+
+class Fuser(DeferringWatcher):
+    """Inside it, `kernels_for` returns it for the tensors on its card. `cpu/ops.py` documents the operations."""
+
+    def __init__(self, card: Card) -> None:
+        super().__init__()
+        self.card = card
+        self._waiting: Launch | None = None
+
+    def run(self, step: Callable[[], Tensor]) -> Tensor:
+        thread_state.fuser = self
+        try:
+            with self:
+                output = step()
+            self.run_waiting()
+        finally:
+            thread_state.fuser = self._waiting = None
+        return output
+
+    def run_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            with unwatched():
+                waiting.run(self.card)
+
+    def _submit(self, launch: Launch) -> None:
+        if self._waiting is None or not self._waiting.absorb(launch):
+            self.run_waiting()
+            self._waiting = launch
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        outputs, inputs = weight.shape
+        is_few = 0 < x.numel() <= TOKEN_TILE * inputs
+        if not (is_few and outputs and x.shape[-1] == inputs and inputs % 8 == 0 and weight.is_contiguous()):
+            return F.linear(x, weight, bias)
+        return self._multiply(x, Matrix(weight, bias))
+
+    def multiply_blocks(self, x: Tensor, blocks: Tensor, format: BlockFormat, bias: Tensor | None) -> Tensor:
+        """`blocks` is GGUF's uint8 (outputs, row bytes)."""
+        inputs = x.shape[-1]
+        require(blocks.is_contiguous() and blocks.shape[1] == format.row_bytes(inputs), format.name, x, blocks)
+        if x.numel() <= MOST_TOKENS_ON_BLOCKS * inputs:
+            return self._multiply(x, Matrix(blocks, bias, format))
+        results = []
+        for piece in Matrix(blocks, bias, format).pieces(inputs):
+            expanded = _output(x, (len(piece.data), inputs))[0]
+            self._submit(Expansion(piece, expanded))
+            self.run_waiting()
+            results.append(F.linear(x, expanded, piece.bias))
+        return results[0] if len(results) == 1 else torch.cat(results, dim=-1)
+
+    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        require(matrix.bias is None or matrix.bias.shape == matrix.data.shape[:1], "linear", matrix.data, matrix.bias)
+        out, flat = _output(x, (*x.shape[:-1], len(matrix.data)))
+        matrix.bias = None if matrix.bias is None else matrix.bias.contiguous()
+        self._submit(Products(_rows(x), [matrix], [flat]))
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
+        require(weight.shape == x.shape[-1:], "rms_norm", x, weight)
+        out, flat = _output(x, x.shape)
+        self._submit(NormsAndSum(_rows(x), before=Norm(weight.contiguous(), eps, weight_offset, flat)))
+        return out
+
+    def add(self, left: Tensor, right: Tensor) -> Tensor | None:
+        if kernels_for(left, right) is not self or not 0 < left.shape[-1] <= WIDEST_NORM:
+            return None
+        out, flat = _output(left, left.shape)
+        self._submit(NormsAndSum(_rows(left), residual=_rows(right), total=flat))
+        return out
+
+    def gate(self, gates: Tensor, values: Tensor, activation: str) -> Tensor:
+        require(gates.shape == values.shape, "gate", gates, values)
+        out, flat = _output(gates, gates.shape)
+        self._submit(Gating(_rows(gates), _rows(values), activation, flat))
+        return out
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        width = cos.shape[-1]
+        fits = cos.shape == sin.shape == (*x.shape[:2], 1, width) and width <= x.shape[3] and width % 2 == 0
+        require(fits and cos.dtype is sin.dtype is torch.float32, "rotate", x, cos, sin)
+        out = _output(x, x.shape)[0]
+        self._submit(TurnsAndWrite(query=Turn(_heads(x), cos.contiguous(), sin.contiguous(), out)))
+        return out
+
+    def store(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, *by_row: Any) -> None:
+        """`by_row` is ends, slots and counts."""
+        fits = key.shape == value.shape and keys.shape == values.shape and keys.shape[1::2] == key.shape[2:]
+        fits = fits and all(x is None or x.shape == key.shape[:1] for x in by_row)
+        require(fits and keys.stride(3) == values.stride(3) == 1, "store", key, value, keys, values)
+        ends, slots, counts = (x if x is None else x.contiguous() for x in by_row)
+        self._submit(TurnsAndWrite(write=Write(_heads(key), _heads(value), keys, values, ends, slots, counts)))
+
+
+def _output(like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """New memory, and its view as (tokens, width)."""
+    with unwatched():
+        out = like.new_empty(shape)
+        return out, out.view(-1, shape[-1])
+
+
+def _rows(x: Tensor) -> Tensor:
+    """(tokens, width). Only a copy needs watching, since it must not overtake the launch that waits."""
+    if not x.is_contiguous():
+        return _heads(x.reshape(-1, x.shape[-1]))
+    with unwatched():
+        return x.view(-1, x.shape[-1])
+
+
+def _heads(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
