@@ -1,6 +1,6 @@
 """Decides, call by call, whether one of this project's kernels may stand in for torch's operators."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,10 @@ from .cpu import library, ops
 from .cpu.ops import ACTIVATIONS
 from .gpu import card
 
-__all__ = ["ACTIVATIONS", "PLAIN_TYPES", "Kernels", "is_traced", "kernels_for"]
+if TYPE_CHECKING:
+    from .gpu.fusion import Fuser
+
+__all__ = ["ACTIVATIONS", "PLAIN_TYPES", "Kernels", "gpu_kernels_for", "is_traced", "kernels_for"]
 
 PLAIN_TYPES = (Tensor, nn.Parameter)  # other libraries' quantised and distributed tensors are subclasses
 
@@ -18,13 +21,7 @@ PLAIN_TYPES = (Tensor, nn.Parameter)  # other libraries' quantised and distribut
 class Kernels(Protocol):
     """The operations between the attention calls of a step. `cpu/ops.py` documents each."""
 
-    QUANTIZED_FORMATS: tuple[str, ...]
-
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
-
-    def quantized_linear(
-        self, x: Tensor, blocks: Tensor, format_name: str, outputs: int, bias: Tensor | None
-    ) -> Tensor: ...
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor: ...
 
@@ -54,19 +51,25 @@ def kernels_for(first: Tensor, *others: Tensor | None) -> Kernels | None:
 
     A GPU's serve only a step that is being recorded. Launched one by one from Python, they would save no time.
     """
-    kernels: Kernels
-    if (fuser := _fuser()) is not None:
-        if first.device != fuser.card.device or first.dtype not in fuser.card.dtypes or not first.numel():
+    if _fuser() is not None:
+        return gpu_kernels_for(first, *others)
+    is_native = first.is_cpu and library.AVAILABLE and first.dtype in library.DTYPES
+    return ops if is_native and _loses_nothing(first, *others) else None
+
+
+def gpu_kernels_for(first: Tensor, *others: Tensor | None) -> "Fuser | None":
+    """The same, outside a recorded step too. That is worth it for quantised weights, which torch must expand."""
+    if (fuser := _fuser()) is None:
+        if not first.is_cuda or is_traced() or card.obstacle(first.device):
             return None
-        kernels = fuser
-    elif first.is_cpu and library.AVAILABLE and first.dtype in library.DTYPES:
-        kernels = ops
-    else:
-        return None
-    return kernels if loses_nothing(first, *others) else None
+        from .gpu.fusion import Fuser
+
+        fuser = Fuser(card.card_of(first.device))
+    is_taken = first.device == fuser.card.device and first.dtype in fuser.card.dtypes and first.numel() > 0
+    return fuser if is_taken and _loses_nothing(first, *others) else None
 
 
-def loses_nothing(first: Tensor, *others: Tensor | None) -> bool:
+def _loses_nothing(first: Tensor, *others: Tensor | None) -> bool:
     differentiating, device = torch.is_grad_enabled(), first.device
     for tensor in (first, *others):
         if tensor is not None and (
@@ -80,5 +83,5 @@ def loses_nothing(first: Tensor, *others: Tensor | None) -> bool:
     return not (torch.is_autocast_enabled("cuda" if first.is_cuda else "cpu") or is_transformed())
 
 
-def _fuser() -> Any:
+def _fuser() -> "Fuser | None":
     return None if torch.compiler.is_compiling() else card.thread_state.fuser

@@ -19,10 +19,11 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     if x.shape[-1] != inputs:
         raise ValueError(f"A layer with {inputs} inputs can't take a tensor of shape {tuple(x.shape)}.")
     name = weight.format.name
-    kernels = dispatch.kernels_for(x, bias)
-    if kernels is not None and name in kernels.QUANTIZED_FORMATS:
-        blocks = weight.blocks if kernels is ops else weight.to_blocks()
-        return kernels.quantized_linear(x, blocks, name, outputs, bias)
+    if name in ops.QUANTIZED_FORMATS and dispatch.kernels_for(x, bias) is ops:
+        return ops.quantized_linear(x, weight.blocks, name, outputs, bias)
+    gpu = dispatch.gpu_kernels_for(x, bias)
+    if gpu is not None and weight.device == x.device and gpu.reads(blocks := weight.to_blocks(), weight.format):
+        return gpu.multiply_blocks(x, blocks, weight.format, bias)
     product = _ExpandedProduct.apply(x, weight.blocks, weight.format, outputs)
     return product if bias is None else product + bias.to(product.dtype)
 

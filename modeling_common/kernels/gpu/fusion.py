@@ -14,6 +14,7 @@ from torch import Tensor
 from ...support.torch_internals import unwatched
 from ..dispatch import kernels_for
 from ..tape import DeferringWatcher
+from .blocks import FORMATS
 from .card import Card, thread_state
 from .launch import Launch, require
 from .products import TOKEN_TILE, BlockFormat, Expansion, Matrix, Products
@@ -52,6 +53,8 @@ class Fuser(DeferringWatcher):
         if self._waiting is None or not self._waiting.absorb(launch):
             self.run_waiting()
             self._waiting = launch
+        if thread_state.fuser is not self:  # outside `run`, nothing would tell when the result is needed
+            self.run_waiting()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         outputs, inputs = weight.shape
@@ -59,6 +62,10 @@ class Fuser(DeferringWatcher):
         if not (is_few and outputs and x.shape[-1] == inputs and inputs % 8 == 0 and weight.is_contiguous()):
             return F.linear(x, weight, bias)
         return self._multiply(x, Matrix(weight, bias))
+
+    def reads(self, blocks: Tensor, format: BlockFormat) -> bool:
+        """The kernels read whole words."""
+        return format.name in FORMATS and blocks.numel() % 4 == 0 and blocks.storage_offset() % 4 == 0
 
     def multiply_blocks(self, x: Tensor, blocks: Tensor, format: BlockFormat, bias: Tensor | None) -> Tensor:
         """`blocks` is GGUF's uint8 (outputs, row bytes)."""
@@ -70,7 +77,6 @@ class Fuser(DeferringWatcher):
         for piece in Matrix(blocks, bias, format).pieces(inputs):
             expanded = _output(x, (len(piece.data), inputs))[0]
             self._submit(Expansion(piece, expanded))
-            self.run_waiting()
             results.append(F.linear(x, expanded, piece.bias))
         return results[0] if len(results) == 1 else torch.cat(results, dim=-1)
 
