@@ -141,9 +141,16 @@ class Source:
         return f"{self.location} has no {wanted}. It holds: {', '.join(names[:12]) or 'nothing'}."
 
     def _download(self, filename: str) -> Path:
-        return Path(
-            huggingface_hub.hf_hub_download(self.location, filename, subfolder=self.subfolder, **self.hub_options)
+        download = functools.partial(
+            huggingface_hub.hf_hub_download, self.location, filename, subfolder=self.subfolder, **self.hub_options
         )
+        try:
+            return Path(download())
+        except errors.HTTPError as error:
+            if isinstance(error, errors.HfHubHTTPError) or self.hub_options.get("force_download"):
+                raise
+            # The connection dropped. huggingface_hub 2 then turns to the cached copy by itself, and 1 doesn't.
+            return Path(download(local_files_only=True))
 
     def _go_offline(self, filename: str) -> None:
         """Stops asking the hub. From here on, only the cached files are read."""
