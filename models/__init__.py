@@ -5,6 +5,8 @@ from .cache_utils import DynamicCache, HybridCache, SlidingWindowCache, StaticCa
 from .gemma2 import Gemma2Config, Gemma2ForCausalLM
 from .llama import LlamaConfig, LlamaForCausalLM
 from .mistral import MistralConfig, MistralForCausalLM
+from .modeling_common.causal_lm import replayable
+from .modeling_common.engine.engine import Engine
 from .modeling_common.engine.sampling import LogitsProcessor, LogitsProcessorList, set_seed
 from .modeling_common.engine.settings import GenerationConfig
 from .modeling_common.engine.stopping import StoppingCriteria, StoppingCriteriaList
@@ -21,6 +23,7 @@ __all__ = [
     "AutoModelForCausalLM",
     "AutoTokenizer",
     "DynamicCache",
+    "Engine",
     "Gemma2Config",
     "Gemma2ForCausalLM",
     "GenerationConfig",
@@ -41,5 +44,6 @@ __all__ = [
     "TextStreamer",
     "export",
     "pipeline",
+    "replayable",
     "set_seed",
 ]

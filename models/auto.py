@@ -1,7 +1,7 @@
-"""Picks the family from a checkpoint's `model_type`."""
+"""Picks the family from a checkpoint's `model_type`, among the built-in ones and those that were registered."""
 
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 from .gemma2 import Gemma2ForCausalLM
 from .llama import LlamaForCausalLM
@@ -18,30 +18,77 @@ FAMILIES: tuple[type[CausalLM], ...] = (
 )
 
 
-def _family_of(model_type: object) -> type[CausalLM]:
-    for family in FAMILIES:
-        if model_type in (family.config_class.model_type, *family.config_class.other_model_types):
-            return family
-    supported = ", ".join(family.config_class.model_type for family in FAMILIES)
-    raise ValueError(f"model_type {model_type!r} is not supported, only {supported}. Use transformers for this model.")
-
-
 class AutoConfig:
-    @staticmethod
-    def from_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> ModelConfig:
+    _by_model_type: ClassVar[dict[str, type[ModelConfig]]] = {
+        model_type: family.config_class
+        for family in FAMILIES
+        for model_type in (family.config_class.model_type, *family.config_class.other_model_types)
+    }
+
+    @classmethod
+    def register(cls, model_type: str, config: type[ModelConfig], exist_ok: bool = False) -> None:
+        """Lets checkpoints of this `model_type` load. With `exist_ok`, a fork takes over from a built-in family."""
+        _require_subclass("config", config, ModelConfig)
+        if model_type not in (own := getattr(config, "model_type", None), *config.other_model_types):
+            raise ValueError(f"{config.__name__} has the model_type {own!r}, not {model_type!r}.")
+        _enter(cls._by_model_type, model_type, config, exist_ok)
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: str | os.PathLike[str], **options: Any) -> ModelConfig:
         """From a hub id, a folder or a JSON file. Keywords that don't locate the file override its fields."""
         values = read_config(name_or_path, options)
-        return _family_of(values.get("model_type")).config_class.from_dict(values, **options)
+        return cls._class_for(values.get("model_type")).from_dict(values, **options)
+
+    @classmethod
+    def _class_for(cls, model_type: object) -> type[ModelConfig]:
+        if not isinstance(model_type, str) or model_type not in cls._by_model_type:
+            raise ValueError(
+                f"model_type {model_type!r} is not supported, only {', '.join(cls._by_model_type)}. "
+                "Use transformers for this model, or write a model file and pass its config to AutoConfig.register."
+            )
+        return cls._by_model_type[model_type]
 
 
 class AutoModelForCausalLM:
-    @staticmethod
-    def from_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> CausalLM:
-        config = options.get("config")
-        model_type = config.model_type if config else read_config(name_or_path, dict(options)).get("model_type")
-        return _family_of(model_type).from_pretrained(name_or_path, **options)
+    _by_config: ClassVar[dict[type[ModelConfig], type[CausalLM]]] = {family.config_class: family for family in FAMILIES}
 
-    @staticmethod
-    def from_config(config: ModelConfig, **options: Any) -> CausalLM:
+    @classmethod
+    def register(cls, config_class: type[ModelConfig], model_class: type[CausalLM], exist_ok: bool = False) -> None:
+        _require_subclass("model_class", model_class, CausalLM)
+        if (own := getattr(model_class, "config_class", None)) is not config_class:
+            raise ValueError(f"{model_class.__name__} has the config_class {own}, not {config_class}.")
+        _enter(cls._by_config, config_class, model_class, exist_ok)
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: str | os.PathLike[str], **options: Any) -> CausalLM:
+        if config := options.get("config"):
+            return cls._class_for(config).from_pretrained(name_or_path, **options)
+        model_type = read_config(name_or_path, dict(options)).get("model_type")
+        return cls._registered_for(AutoConfig._class_for(model_type)).from_pretrained(name_or_path, **options)
+
+    @classmethod
+    def from_config(cls, config: ModelConfig, **options: Any) -> CausalLM:
         """A model with random weights."""
-        return _family_of(config.model_type).from_config(config, **options)
+        return cls._class_for(config).from_config(config, **options)
+
+    @classmethod
+    def _class_for(cls, config: Any) -> type[CausalLM]:
+        """A config of a class that isn't registered, such as one of transformers', goes by its `model_type`."""
+        return cls._by_config.get(type(config)) or cls._registered_for(AutoConfig._class_for(config.model_type))
+
+    @classmethod
+    def _registered_for(cls, config_class: type[ModelConfig]) -> type[CausalLM]:
+        if config_class not in cls._by_config:
+            raise ValueError(f"{config_class.__name__} has no model. Pass both to AutoModelForCausalLM.register.")
+        return cls._by_config[config_class]
+
+
+def _require_subclass(name: str, value: Any, base: type) -> None:
+    if not (isinstance(value, type) and issubclass(value, base)):
+        raise TypeError(f"{name} must be a subclass of fa_models' {base.__name__}, not {value!r}.")
+
+
+def _enter(registry: dict[Any, Any], key: Any, value: type, exist_ok: bool) -> None:
+    if registry.get(key, value) is not value and not exist_ok:
+        raise ValueError(f"{key!r} is already registered, to {registry[key]}. Pass exist_ok=True to replace that.")
+    registry[key] = value

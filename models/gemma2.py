@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from .modeling_common.attention import AttentionSpec, Chunk, attend
-from .modeling_common.causal_lm import CausalLM
+from .modeling_common.causal_lm import CausalLM, replayable
 from .modeling_common.config import ModelConfig
 from .modeling_common.layers import Embedding, Gate, Linear, RMSNorm, soft_cap
 
@@ -128,3 +128,7 @@ class Gemma2MLP(nn.Module):
 class Gemma2Norm(RMSNorm):
     def __init__(self, config: Gemma2Config) -> None:
         super().__init__(config.hidden_size, config.rms_norm_eps, weight_offset=1.0)  # weights are stored minus one
+
+
+# These keep no Python state from one call to the next, so a decode step may be recorded and replayed.
+replayable(Gemma2ForCausalLM, Gemma2Model, Gemma2DecoderLayer, Gemma2Attention, Gemma2MLP)

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from .modeling_common.attention import AttentionSpec, Chunk, attend
-from .modeling_common.causal_lm import CausalLM
+from .modeling_common.causal_lm import CausalLM, replayable
 from .modeling_common.config import ModelConfig
 from .modeling_common.layers import Embedding, Gate, Linear, RMSNorm
 
@@ -101,3 +101,7 @@ class MistralMLP(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self.gate(self.gate_proj(hidden), self.up_proj(hidden)))
+
+
+# These keep no Python state from one call to the next, so a decode step may be recorded and replayed.
+replayable(MistralForCausalLM, MistralModel, MistralDecoderLayer, MistralAttention, MistralMLP)

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from .modeling_common.attention import AttentionSpec, Chunk, attend
-from .modeling_common.causal_lm import CausalLM
+from .modeling_common.causal_lm import CausalLM, replayable
 from .modeling_common.config import ModelConfig
 from .modeling_common.layers import Embedding, Gate, Linear, RMSNorm
 
@@ -112,3 +112,7 @@ class Phi3MLP(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self.gate(*self.gate_up_proj(hidden).chunk(2, dim=-1)))
+
+
+# These keep no Python state from one call to the next, so a decode step may be recorded and replayed.
+replayable(Phi3ForCausalLM, Phi3Model, Phi3DecoderLayer, Phi3Attention, Phi3MLP)

@@ -53,6 +53,12 @@ def stop_ids(model: CausalLM, tokenizer: AutoTokenizer) -> list[int]:
     ]
 
 
+def generate_one(model: CausalLM, tokenizer: AutoTokenizer, prompt: list[int], **options: Any) -> list[int]:
+    input_ids = torch.tensor([prompt], device=model.device)
+    mask = torch.ones_like(input_ids)  # without it, a pad token in the prompt would be taken for padding
+    return model.generate(input_ids, attention_mask=mask, tokenizer=tokenizer, **options)[0, len(prompt) :].tolist()
+
+
 class LiveAnswer(TextStreamer):
     """One answer, printed as it is generated. After Ctrl-C, `text` holds what was printed."""
 
@@ -65,9 +71,7 @@ class LiveAnswer(TextStreamer):
         self.stopped = False
 
     def generate(self, prompt: list[int], **options: Any) -> None:
-        input_ids = torch.tensor([prompt], device=self.model.device)
-        mask = torch.ones_like(input_ids)  # without it, a pad token in the prompt would be taken for padding
-        self.model.generate(input_ids, attention_mask=mask, tokenizer=self.tokenizer, streamer=self, **options)
+        generate_one(self.model, self.tokenizer, prompt, streamer=self, **options)
         limit = options["max_new_tokens"]
         if not self.stopped and len(self.times) - 1 == limit:
             print(f"[cut off after {limit} tokens, by --max-new-tokens or the end of the context]", file=sys.stderr)

@@ -1,6 +1,7 @@
-"""`fa-models generate --input --output`: many prompts, batched by length."""
+"""`fa-models generate --input --output`: many prompts through the engine."""
 
 import argparse
+import collections
 import itertools
 import os
 import sys
@@ -12,9 +13,11 @@ from typing import Any, BinaryIO, NamedTuple
 from tqdm import tqdm
 
 from ..modeling_common.causal_lm import CausalLM
+from ..modeling_common.engine.engine import Engine
+from ..modeling_common.engine.request import Request
 from ..modeling_common.text.tokenizer import AutoTokenizer
 from . import jsonl, options
-from .answer import answer_limit, encode_chat, encode_prompt, stop_ids
+from .answer import answer_limit, encode_chat, encode_prompt, generate_one, stop_ids
 
 
 class Job(NamedTuple):
@@ -27,39 +30,50 @@ class Job(NamedTuple):
 def answer_file(args: argparse.Namespace) -> None:
     # Whatever can be refused is refused before the weights load and before the output is touched.
     decoding = options.sampling_options(args)
+    jobs, total, kept_bytes = options.from_leader(args, lambda: _read_jobs(args))
+    if not jobs:
+        return
+    tokenizer, model = options.load_tokenizer(args), options.load_model(args)
+    answers = _answer_all(model, tokenizer, jobs, args.batch_size, decoding)
+    if not options.is_leader():
+        collections.deque(answers, maxlen=0)  # it takes part in every step, and writes nothing
+        return
+
+    output, done, tokens, start = None, total - len(jobs), 0, time.perf_counter()
+    stops = stop_ids(model, tokenizer)
+    try:
+        with tqdm(total=total, initial=done, unit="prompt", disable=None) as progress:
+            for job, generated in answers:
+                ids = list(itertools.takewhile(lambda index: index not in stops, generated))
+                text = tokenizer.decode(ids, skip_special_tokens=True)
+                cut_off = len(ids) == job.limit and not any(stop in text for stop in args.stop_strings or ())
+                # Opened late, so that a run that fails at once leaves an earlier output as it was.
+                output = output or _open_output(args.output, kept_bytes, args.resume or args.overwrite)
+                output.write(jsonl.format_answer(job.line, job.request, text, "length" if cut_off else "stop"))
+                output.flush()
+                done, tokens = done + 1, tokens + len(ids)
+                progress.update()
+    finally:
+        if output is not None:
+            output.close()
+            if done < total:
+                print(f"[{done} of {total} answers are in {args.output}; --resume adds the rest]", file=sys.stderr)
+    rate = tokens / (time.perf_counter() - start)
+    print(f"[{model.attention_kernel}: {len(jobs)} answers, {tokens} tokens, {rate:.1f} tokens/s]", file=sys.stderr)
+
+
+def _read_jobs(args: argparse.Namespace) -> tuple[list[Job], int, int]:
+    """The lines that have no answer yet, how many lines there are, and how many bytes of the output to keep."""
     requests = jsonl.read_requests(args.input)
     _check_output(args)
     resuming = args.resume and args.output.exists()
     answered, kept_bytes = jsonl.read_answered(args.output, requests) if resuming else (set(), 0)
     if len(answered) == len(requests):
         print(f"[{args.output} already has all {len(requests)} answers]", file=sys.stderr)
-        return
-    tokenizer = options.load_tokenizer(args)
-    context = options.context_length(args)
+        return [], len(requests), kept_bytes
+    tokenizer, context = options.load_tokenizer(args), options.context_length(args)
     jobs = [_job(args, tokenizer, context, line, request) for line, request in requests.items() if line not in answered]
-    model = options.load_model(args)
-    tokenizer.pad_token_id = tokenizer.eos_token_id or 0  # any id will do under the mask
-
-    output, done, tokens, start = None, len(answered), 0, time.perf_counter()
-    try:
-        with tqdm(total=len(requests), initial=done, unit="prompt", disable=None) as progress:
-            for batch in _batches(jobs, args.batch_size):
-                lines, count = _answer_batch(model, tokenizer, batch, decoding)
-                # Opened late, so that a run that fails at once leaves an earlier output as it was.
-                output = output or _open_output(args.output, kept_bytes, args.resume or args.overwrite)
-                output.write(lines)
-                output.flush()
-                done, tokens = done + len(batch), tokens + count
-                progress.update(len(batch))
-    finally:
-        if output is not None:
-            output.close()
-            if done < len(requests):
-                print(
-                    f"[{done} of {len(requests)} answers are in {args.output}; --resume adds the rest]", file=sys.stderr
-                )
-    rate = tokens / (time.perf_counter() - start)
-    print(f"[{model.attention_kernel}: {len(jobs)} answers, {tokens} tokens, {rate:.1f} tokens/s]", file=sys.stderr)
+    return jobs, len(requests), kept_bytes
 
 
 def _check_output(args: argparse.Namespace) -> None:
@@ -98,30 +112,30 @@ def _job(args: argparse.Namespace, tokenizer: AutoTokenizer, context: int, line:
         raise ValueError(f"{args.input}, line {line}: {error}") from error
 
 
-def _batches(jobs: list[Job], size: int) -> Iterator[list[Job]]:
-    """Longest first, so that a lack of memory shows at once. A prompt never shortens its neighbours' answers."""
-    by_length = sorted(jobs, key=lambda job: -len(job.prompt))
-    for _, same_limit in itertools.groupby(by_length, key=lambda job: job.limit):
-        while batch := list(itertools.islice(same_limit, size)):
-            yield batch
+def _answer_all(
+    model: CausalLM, tokenizer: AutoTokenizer, jobs: list[Job], at_once: int, decoding: dict[str, Any]
+) -> Iterator[tuple[Job, list[int]]]:
+    """Each job with its answer's tokens, as soon as that ends. A line that fails doesn't hold the others up."""
 
+    def settings_of(job: Job) -> dict[str, Any]:
+        seed = {"seed": decoding["seed"] + job.line - 1} if "seed" in decoding else {}  # equal prompts differ
+        return decoding | seed | {"max_new_tokens": job.limit}
 
-def _answer_batch(
-    model: CausalLM, tokenizer: AutoTokenizer, batch: list[Job], decoding: dict[str, Any]
-) -> tuple[bytes, int]:
-    """The batch's lines for the answer file, and how many tokens its answers have."""
-    inputs = tokenizer.pad({"input_ids": [job.prompt for job in batch]}, padding_side="left", return_tensors="pt")
-    # A finished row is filled with a stop id, so the first of those marks its end whatever stopped it.
-    stops = stop_ids(model, tokenizer) or [tokenizer.pad_token_id]
-    decoding = decoding | {"max_new_tokens": batch[0].limit, "pad_token_id": stops[0]}
-    if "seed" in decoding:  # or a prompt that is repeated across batches would repeat its answer
-        decoding["seed"] += batch[0].line - 1
-    rows = model.generate(**inputs.to(model.device), tokenizer=tokenizer, **decoding)
-    lines, count = b"", 0
-    for job, row in zip(batch, rows[:, inputs.input_ids.shape[1] :].tolist(), strict=True):
-        ids = list(itertools.takewhile(lambda index: index not in stops, row))
-        text = tokenizer.decode(ids, skip_special_tokens=True)
-        cut_off = len(ids) == job.limit and not any(stop in text for stop in decoding.get("stop_strings", ()))
-        lines += jsonl.format_answer(job.line, job.request, text, "length" if cut_off else "stop")
-        count += len(ids)
-    return lines, count
+    if (model.generation_config.num_beams or 1) > 1:  # the checkpoint asks for beams, which only `generate` has
+        yield from ((job, generate_one(model, tokenizer, job.prompt, **settings_of(job))) for job in jobs)
+        return
+    engine = Engine(model, min(at_once, len(jobs)), max(len(job.prompt) + job.limit for job in jobs))
+    waiting, running, failures = iter(jobs), dict[Request, Job](), list[str]()
+    while True:
+        for job in itertools.islice(waiting, at_once - len(running)):
+            running[engine.add(job.prompt, tokenizer=tokenizer, **settings_of(job))] = job
+        if not running:
+            break
+        for request in filter(Request.is_finished, engine.step()):
+            job = running.pop(request)
+            if request.error is None:
+                yield job, request.generated_tokens
+            else:
+                failures.append(f"Line {job.line} has no answer: {request.error}")
+    if failures:
+        raise RuntimeError(failures[0] + (f" {len(failures) - 1} more lines failed." if failures[1:] else ""))

@@ -11,10 +11,9 @@ Under torchrun the model is split over the processes, and only the first one rea
 import argparse
 import io
 import sys
-from collections.abc import Callable
 
 from . import options
-from .answer import LiveAnswer, answer_limit, encode_prompt
+from .answer import LiveAnswer, answer_limit, encode_prompt, generate_one
 from .batch import answer_file
 
 
@@ -40,34 +39,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.prompt is None and args.input and args.output:
-        answer = answer_file
+        answer_file(args)
     elif args.prompt is not None and not (args.input or args.output or args.resume or args.overwrite):
-        answer = _answer_prompt
+        _answer_prompt(args)
     else:
         raise ValueError("Give either a PROMPT, or both --input and --output.")
-    if options.is_split():
-        _answer_together(answer, args)
-    else:
-        answer(args)
-
-
-def _answer_together(answer: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
-    from ..modeling_common.parallel import ranks
-
-    if ranks.connect(args.device).rank == 0:
-        answer(args)
-        ranks.dismiss()
-    else:
-        ranks.follow(options.model_loader(args), options.load_tokenizer(args))
 
 
 def _answer_prompt(args: argparse.Namespace) -> None:
     decoding = options.sampling_options(args)
     tokenizer = options.load_tokenizer(args)
-    text = _read_stdin() if args.prompt == "-" else args.prompt
+    text = options.from_leader(args, _read_stdin) if args.prompt == "-" else args.prompt
     prompt = encode_prompt(tokenizer, text, args.system, args.raw)
     decoding["max_new_tokens"] = answer_limit(len(prompt), args.max_new_tokens, options.context_length(args))
     model = options.load_model(args)
+    if not options.is_leader():
+        generate_one(model, tokenizer, prompt, **decoding)
+        return
     answer = LiveAnswer(model, tokenizer)
     answer.generate(prompt, **decoding)
     print(f"[{model.attention_kernel}: {answer.speed()}]", file=sys.stderr)

@@ -1,11 +1,10 @@
 """Flags that several subcommands share, and what they mean."""
 
 import argparse
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..auto import AutoConfig, AutoModelForCausalLM
 from ..modeling_common.backends.selection import IMPLEMENTATIONS
@@ -14,6 +13,7 @@ from ..modeling_common.checkpoint import quantizing
 from ..modeling_common.engine.settings import Settings
 from ..modeling_common.text.tokenizer import AutoTokenizer
 
+Value = TypeVar("Value")
 SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -53,9 +53,18 @@ def is_split() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
 
 
-def model_loader(args: argparse.Namespace) -> Callable[..., CausalLM]:
-    options = {"attn_implementation": args.attn, "dtype": args.dtype, "device": args.device, "quantize": args.quantize}
-    return functools.partial(AutoModelForCausalLM.from_pretrained, args.model, **options, **config_overrides(args))
+def is_leader() -> bool:
+    """Whether this copy of the command is the one that reads and writes."""
+    return not is_split() or os.environ["RANK"] == "0"
+
+
+def from_leader(args: argparse.Namespace, read: Callable[[], Value]) -> Value:
+    """What `read` gives in the leader, which alone calls it."""
+    if not is_split():
+        return read()
+    from ..modeling_common.parallel.connection import connect
+
+    return connect(args.device).first_object(read() if is_leader() else None)
 
 
 def load_tokenizer(args: argparse.Namespace) -> AutoTokenizer:
@@ -63,11 +72,9 @@ def load_tokenizer(args: argparse.Namespace) -> AutoTokenizer:
 
 
 def load_model(args: argparse.Namespace) -> CausalLM:
-    if not is_split():
-        return model_loader(args)()
-    from ..modeling_common.parallel import ranks
-
-    return ranks.lead(model_loader(args))
+    options = {"attn_implementation": args.attn, "dtype": args.dtype, "device": args.device, "quantize": args.quantize}
+    tp_plan = "auto" if is_split() else None
+    return AutoModelForCausalLM.from_pretrained(args.model, tp_plan=tp_plan, **options, **config_overrides(args))
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:

@@ -97,6 +97,7 @@ class Backend:
     follows_lengths: bool = False  # its cost follows `Span.ends` even inside a graph, with no help from `Span.bounds`
     has_softcap: bool = True
     forms_weights: bool = False  # it computes the attention weights, which `output_attentions` returns
+    holds_cache: bool = False  # it keeps a cache of its own, so it is given only the new keys and values
     is_probed: bool = False  # it is compared with eager attention before it is trusted
 
 

@@ -12,15 +12,15 @@ from ..config import ModelConfig, config_in
 from ..engine.settings import GenerationConfig
 from ..files.gguf_file import FLOATS
 from ..files.source import Source
-from ..layers import Embedding, Linear, RMSNorm
+from ..layers import Embedding, Linear
+from ..step.model import LanguageModel
 from ..support import aliases, validation
 from . import quantizing, weights
 
 if TYPE_CHECKING:
-    from ..causal_lm import CausalLM
-    from ..parallel.ranks import Ranks
+    from ..parallel.ranks import ProcessRanks
 
-Model = TypeVar("Model", bound="CausalLM")
+Model = TypeVar("Model", bound=LanguageModel)
 
 
 def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Model:
@@ -34,7 +34,9 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
     config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
     model = skeleton(model_class, config)
     if ranks:
-        ranks.check(config)
+        from ..parallel.splitting import require_divisible, split
+
+        require_divisible(config, ranks)
     if known_dtype := dtype or config.dtype:  # refuse an impossible choice before any download
         choose_backend(implementation, model.attention_needs(device, known_dtype))
 
@@ -53,17 +55,17 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
         )
     model.generation_config = GenerationConfig.from_checkpoint(source.read_json("generation_config.json"), config)
     with torch.inference_mode(False):
-        weights.read_weights(model, stored, formats, device, dtype, ranks.split(model) if ranks else None)
+        weights.read_weights(model, stored, formats, device, dtype, split(model, ranks) if ranks else None)
     model.set_attn_implementation(implementation)
     return model.eval().requires_grad_(ranks is None)
 
 
-def _pop_ranks(options: dict[str, Any]) -> "Ranks | None":
+def _pop_ranks(options: dict[str, Any]) -> "ProcessRanks | None":
     """The processes to split the model over, if there are several. Leaves this one's device in `options`."""
     tp_plan, mesh = options.pop("tp_plan", None), options.pop("device_mesh", None)
     if tp_plan is None and mesh is None:
         return None
-    from ..parallel.ranks import connect
+    from ..parallel.connection import connect
 
     device = aliases.either(device=options.pop("device", None), device_map=options.pop("device_map", None))
     ranks = connect(device, tp_plan, mesh)
@@ -89,10 +91,10 @@ def skeleton(model_class: Callable[..., Model], config: ModelConfig) -> Model:
         return model_class(config)
 
 
-def initialise(model: "CausalLM") -> None:
+def initialise(model: LanguageModel) -> None:
     model.tie_weights()
     for module in model.modules():
         if isinstance(module, Linear | Embedding):
             module.reset_parameters(model.config.initializer_range)
-        elif isinstance(module, RMSNorm):
+        elif hasattr(module, "reset_parameters"):  # a norm, or one of torch's layers in a forked model file
             module.reset_parameters()

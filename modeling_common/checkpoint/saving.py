@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -14,16 +14,14 @@ from torch import Tensor
 
 from ..config import OWN_QUANTIZATION
 from ..kernels.dispatch import PLAIN_TYPES
+from ..step.model import LanguageModel
 from ..weights import QuantizedWeight, is_quantized
 from .loading import skeleton
 from .safetensors_files import INDEX_FILE, SINGLE_FILE
 from .weights import EMBEDDING, HEAD
 
-if TYPE_CHECKING:
-    from ..causal_lm import CausalLM
 
-
-def save_pretrained(model: "CausalLM", folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
+def save_pretrained(model: LanguageModel, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
     folder = Path(folder).expanduser()
     tensors = _checked_state(model)
     is_tied = _address(tensors[HEAD]) == _address(tensors[EMBEDDING])
@@ -71,7 +69,7 @@ def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
     save_file({name: tensor.contiguous() for name, tensor in plain.items()}, path, metadata)
 
 
-def _checked_state(model: "CausalLM") -> dict[str, Any]:
+def _checked_state(model: LanguageModel) -> dict[str, Any]:
     """The weights, provided that they can be loaded again."""
     tensors = model.state_dict()
     expected = skeleton(type(model), model.config).state_dict()

@@ -3,13 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..files.gguf_file import FLOATS
 from ..files.source import Source
+from ..step.model import EMBEDDING, HEAD, LanguageModel
 from ..support import aliases
 from ..weights import Format, QuantizedWeight
 from ..weights.formats.format import pieces
@@ -17,10 +18,6 @@ from ..weights.memory import allocate
 from . import gguf_files, safetensors_files
 from .stored import Stored
 
-if TYPE_CHECKING:
-    from ..causal_lm import CausalLM
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ReadShare = Callable[[str, Any], Tensor]  # from a tensor's name and its view, the part that this process holds
 
 
@@ -28,7 +25,7 @@ def list_tensors(source: Source) -> dict[str, Stored]:
     return gguf_files.list_tensors(source.gguf) if source.gguf else safetensors_files.list_tensors(source)
 
 
-def match_tensors(model: "CausalLM", stored: dict[str, Stored]) -> dict[str, Stored]:
+def match_tensors(model: LanguageModel, stored: dict[str, Stored]) -> dict[str, Stored]:
     """Checks names, shapes and dtypes against the model's, and returns what to read."""
     expected = {name: tuple(tensor.shape) for name, tensor in model.named_parameters(remove_duplicate=False)}
     stored = dict(stored)
@@ -61,7 +58,7 @@ def list_some(names: list[str], most: int = 6) -> str:
 
 
 def read_weights(
-    model: "CausalLM",
+    model: LanguageModel,
     stored: dict[str, Stored],
     formats: dict[str, Format],
     device: torch.device,
@@ -112,7 +109,7 @@ def _fill(weight: Tensor, view: Any, are_blocks: bool) -> None:
             weight.fill(view[rows] if are_blocks else weight.format.to_blocks(view[rows]), rows.start)
 
 
-def _other_table(model: "CausalLM", name: str) -> nn.Parameter:
+def _other_table(model: LanguageModel, name: str) -> nn.Parameter:
     return model.get_parameter(HEAD if name == EMBEDDING else EMBEDDING)
 
 

@@ -1,146 +1,110 @@
-"""The model and its cache, as the search strategies see them: tokens in, next-token logits out."""
+"""Brings sequences' slots up to date with their tokens: prompts in chunks, LongRoPE's recomputation, and guesses."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..generation.prefix import keep_common_prefix
-from ..generation.prompt import Prompt
-from ..padded.cache import PADDING, DynamicCache, StaticCache, require_cache
-from ..step.replay import Stepper
-from .settings import Settings
+from ..step.feeds import Feed
+from ..step.model import LanguageModel
+from ..storage.buffers import CacheStorage
+from ..support.transfer import to_device
+from .sequence import Sequence
 
-if TYPE_CHECKING:
-    from ..causal_lm import CausalLM
-
-# A prefill chunk's most columns, and most tokens over all rows. They bound its working memory.
+# The most prompt tokens in a step, of one sequence and of all of them. They bound its working memory.
 CPU_CHUNK, ACCELERATOR_CHUNK = (576, 4096), (4096, 16384)
-FEWEST_CHUNK_COLUMNS = 32
-FIRST_GROWTH = 1024  # new tokens that a growing cache has room for at first
-SIZE_STEP = 256
+SCORED_CHUNK = 256  # where every position's logits are computed
+
+
+class Steps(Protocol):
+    def run(self, feeds: list[Feed], ids: Tensor | None = None) -> list[Tensor]: ...
+
+
+def chunk_limits(device: torch.device) -> tuple[int, int]:
+    return CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK
 
 
 class Decoder:
-    """Checks up front everything that the steps will need, so that they run unchecked."""
+    """Its callers have checked that every sequence fits its slot, and that rope serves its length."""
 
     def __init__(
-        self, model: "CausalLM", prompt: Prompt, settings: Settings, new_tokens: int, cache: StaticCache | None
+        self, model: LanguageModel, cache: CacheStorage, steps: Steps, limits: tuple[int, int] | None = None
     ) -> None:
-        self.model, self.prompt, self.settings = model, prompt, settings
-        self.lengths, self.columns = prompt.lengths, prompt.width  # the host's copy of the cache's
-        self.last_column = prompt.width + new_tokens - 1  # the last new token is never fed
-        self.threshold = None if model.config.rope_table else model.rope.threshold
-        if model.rope.max_length is not None and max(self.lengths) + new_tokens - 1 > model.rope.max_length:
-            raise ValueError(
-                f"Dynamic rope is served only up to max_position_embeddings ({model.rope.max_length} tokens), "
-                f"and {max(self.lengths)} prompt tokens with {new_tokens} new ones go past it."
-            )
-        self.rows = prompt.batch * (settings.num_beams if settings.num_beams > 1 else settings.num_return_sequences)
-        self.stepper = Stepper(model, settings.compile)
-        self.owns_cache = cache is None
-        self.cache = self._make_cache() if cache is None else require_cache(cache)
+        self.rope, self.pinned_table, self.cache, self.steps = model.rope, model.config.rope_table, cache, steps
+        self.chunk_size, self.budget = limits or chunk_limits(model.device)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        model, cache = self.model, self.cache
-        with cache.claimed(), self.stepper.compiling():
-            cache.admit(model.config, self.rows, model.device, model.dtype, in_graph=False)
-            may_grow = isinstance(cache, DynamicCache) and not self.stepper.is_compiled  # growing would compile again
-            cache.reserve(
-                _round_up(min(self.last_column, self.columns + FIRST_GROWTH)) if may_grow else self.last_column
-            )
-            if cache.filled_by not in (None, model.identity):
-                cache.reset()
-            cache.filled_by = model.identity
-            self.stepper.bind(cache, self.rows)
-            try:
-                yield
-            except FloatingPointError:
-                cache.reset()  # nothing that isn't finite may stay in it
-                raise
-        self.stepper.keep(cache if self.owns_cache and not self.settings.return_dict_in_generate else None)
+    def reusable(self, sequence: Sequence, prompt: list[int]) -> int:
+        """How many of the prompt's tokens would not be computed again in this sequence's slot."""
+        return sequence.shared_prefix(prompt) if self._keeps_table(sequence, len(prompt)) else 0
 
-    def _make_cache(self) -> StaticCache:
-        model, kept = self.model, self.stepper.kept.cache
-        self.stepper.kept.cache = None
-        is_static = self.stepper.is_compiled or self.settings.cache_implementation not in (None, "dynamic")
-        if kept is not None and (kept.last_hidden.device, kept.last_hidden.dtype) == (model.device, model.dtype):
-            may_grow = isinstance(kept, DynamicCache) and not is_static
-            if len(kept.lengths) >= self.rows and (may_grow or kept.max_cache_len >= self.last_column):
-                kept.reset()  # the weights may have been edited since
-                return kept
-        del kept  # before its replacement is allocated
-        if not is_static:
-            return DynamicCache()
-        size = self.last_column
-        if self.stepper.is_compiled:  # each size is compiled anew, so sizes double
-            size = max(size, min(1 << (size - 1).bit_length(), model.config.max_position_embeddings))
-        return StaticCache(model.config, max_cache_len=_round_up(size))
+    def next_logits(self, sequences: list[Sequence]) -> Tensor:
+        """(sequences, vocab), after as many steps as that takes."""
+        while len(ready := [sequence.logits for sequence in sequences if sequence.logits is not None]) < len(sequences):
+            self.advance(sequences)
+        return torch.stack(ready)
 
-    def prefill(self) -> Tensor:
-        """(batch, vocab) logits after the prompt."""
-        return self._compute(self.prompt.tokens)
+    def advance(self, sequences: list[Sequence]) -> None:
+        """One step: the next token of each sequence that is decoding, and chunks of the others, first come first."""
+        plan, budget = [], self.budget
+        for sequence in sequences:
+            if sequence.logits is None and (feed := self._plan(sequence, budget)) is not None:
+                plan.append((sequence, feed))
+                sequence.written = max(sequence.written, feed.end)
+                budget -= 0 if feed.is_decoding else len(feed.tokens)
+        if plan:
+            for (sequence, feed), logits in zip(plan, self.steps.run([feed for _, feed in plan]), strict=True):
+                self._take(sequence, feed, logits)
 
-    def next_logits(self, sequences: Tensor) -> Tensor:
-        """Feeds the last column of `sequences`."""
-        # A finished row's pad id need not be in the vocabulary.
-        return self.feed(sequences[:, -1:].clamp(max=self.model.config.vocab_size - 1))[:, 0]
+    def can_run_ahead(self, sequences: list[Sequence]) -> bool:
+        return all(s.lookup is None and self._has_room(s, s.computed + s.unread + 1) for s in sequences)
 
-    def feed(self, tokens: Tensor) -> Tensor:
-        """(batch, width, vocab) logits, valid until the next call. `width` is 1, or within `room()`."""
-        width, crosses_threshold = tokens.shape[1], self.threshold in self.lengths
-        self.lengths, self.columns = [length + width for length in self.lengths], self.columns + width
-        if self.columns > self.cache.max_cache_len:
-            self.cache.reserve(self.columns)
-            self.stepper.bind(self.cache, self.rows)
-        if crosses_threshold:
-            earlier = self.cache.tokens[: len(tokens), : self.columns - 1]
-            return self._compute(torch.cat((earlier, tokens), dim=1))[:, None]
-        return self.stepper.step(tokens)
+    def run_ahead(self, sequences: list[Sequence], tokens: Tensor) -> Tensor:
+        """Feeds each sequence a token that is still on the device. `Sequence.append` must be given it later."""
+        feeds = [Feed(s.slot, s.computed + s.unread, [0], s.long_table, kept=1, is_decoding=True) for s in sequences]
+        logits = self.steps.run(feeds, tokens[:, None])
+        for sequence in sequences:
+            sequence.unread += 1
+        return torch.cat(logits)
 
-    def room(self) -> int:
-        """How many tokens can be fed at once, without passing the end or LongRoPE's threshold."""
-        before_threshold = [self.threshold - n for n in self.lengths if self.threshold and n <= self.threshold]
-        return min([self.last_column - self.columns, *before_threshold])
+    def _plan(self, sequence: Sequence, budget: int) -> Feed | None:
+        length = len(sequence.tokens)
+        if not self._keeps_table(sequence, length):  # none of its keys is valid any more
+            sequence.computed, sequence.long_table = 0, not sequence.long_table
+        start, is_scored = sequence.computed, sequence.logprobs is not None
+        if start == length - 1:
+            guesses = sequence.lookup.guess(sequence.tokens) if sequence.lookup else []
+            tokens = [sequence.tokens[-1], *(guesses if self._has_room(sequence, length + len(guesses)) else ())]
+            return Feed(sequence.slot, start, tokens, sequence.long_table, kept=len(tokens), is_decoding=True)
+        if budget <= 0:
+            return None
+        size = sequence.chunk_size or min(self.chunk_size, budget)
+        tokens = sequence.tokens[start : start + (min(size, SCORED_CHUNK) if is_scored else size)]
+        kept = len(tokens) if is_scored else int(start + len(tokens) == length)
+        return Feed(sequence.slot, start, tokens, sequence.long_table, kept, is_decoding=False)
 
-    def rewind(self, columns: int) -> None:
-        """Takes back fed tokens that were not wanted after all."""
-        if columns < self.columns:
-            with self.cache.changing():
-                self.cache.rewind(self.cache.columns - (self.columns - columns))
-            self.lengths, self.columns = [length - (self.columns - columns) for length in self.lengths], columns
+    def _take(self, sequence: Sequence, feed: Feed, logits: Tensor) -> None:
+        if sequence.logprobs is not None and (following := sequence.tokens[feed.start + 1 : feed.end + 1]):
+            sequence.logprobs.append(logprobs_of(following, logits[: len(following)]))
+        if feed.is_decoding:
+            sequence.logits, sequence.guesses = logits[0], list(zip(feed.tokens[1:], logits[1:], strict=True))
+        elif feed.end == len(sequence.tokens):
+            sequence.logits = logits[-1]
+        sequence.computed = min(feed.end, len(sequence.tokens))
 
-    def reorder(self, rows: list[int]) -> None:
-        self.cache.reorder_cache(rows)
-        self.lengths = [self.lengths[row] for row in rows]
+    def _keeps_table(self, sequence: Sequence, length: int) -> bool:
+        return self.rope.takes_long_table(length, self.pinned_table) == sequence.long_table
 
-    def _compute(self, tokens: Tensor) -> Tensor:
-        """Brings the cache to hold exactly `tokens` (ids and PADDING), computing in chunks what it lacks."""
-        long_rope = None
-        if self.model.rope.threshold is not None:
-            pinned_long = self.model.config.rope_table == "long"
-            long_rope = tokens.new_tensor([n > self.threshold if self.threshold else pinned_long for n in self.lengths])
-            long_rope = long_rope.bool()
-        start = keep_common_prefix(self.cache, tokens, long_rope)
-        most_columns, most_tokens = CPU_CHUNK if tokens.is_cpu else ACCELERATOR_CHUNK
-        size = self.settings.prefill_chunk_size or min(
-            most_columns, max(FEWEST_CHUNK_COLUMNS, most_tokens // len(tokens))
+    def _has_room(self, sequence: Sequence, length: int) -> bool:
+        return length <= min(sequence.limit, self.cache.capacity) and self._keeps_table(sequence, length)
+
+
+def logprobs_of(tokens: list[int], logits: Tensor) -> Tensor:
+    """Of one token for each row of `logits`."""
+    return logits.float().log_softmax(-1).gather(1, to_device(tokens, logits.device)[:, None])[:, 0]
+
+
+def require_rope_serves(model: LanguageModel, prompt_length: int, new_tokens: int) -> None:
+    if not model.rope.serves(prompt_length + new_tokens - 1):
+        raise ValueError(
+            f"{model.rope.explain_limit()} {prompt_length} prompt tokens with {new_tokens} new ones go past it."
         )
-        is_padded = min(self.lengths) < tokens.shape[1]
-        for chunk in tokens[:, start:].split(size, dim=1):
-            logits = self.model(
-                input_ids=chunk.clamp(min=0),
-                attention_mask=chunk != PADDING if is_padded else None,
-                past_key_values=self.cache,
-                logits_to_keep=1,
-                rope_table=long_rope,
-            ).logits
-        return logits[:, 0]
-
-
-def _round_up(columns: int) -> int:
-    """Few distinct sizes, so that compiled code and recorded graphs fit later calls."""
-    return -(-columns // SIZE_STEP) * SIZE_STEP

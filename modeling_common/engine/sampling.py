@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..generation.prompt import Prompt
-from ..padded.cache import PADDING
+from ..step.model import LanguageModel
+from ..support.transfer import to_device
 from .settings import Settings
 
+NO_TOKEN = -1
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -38,40 +39,66 @@ def set_seed(seed: int) -> None:
 
 
 class Sampler:
-    def __init__(self, settings: Settings, prompt: Prompt, processors: Iterable[Processor], vocab_size: int) -> None:
-        self.settings, self.prompt, self.processors = settings, prompt, LogitsProcessorList(processors)
-        device = prompt.ids.device
-        self.generator = None if settings.seed is None else torch.Generator(device).manual_seed(settings.seed)
-        self.eos = prompt.ids.new_tensor([token for token in settings.eos_token_id if 0 <= token < vocab_size])
+    """Chooses tokens for rows that share their settings. It never reads the device."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        processors: Iterable[Processor],
+        model: LanguageModel,
+        prompt_length: int,
+        history: Callable[[Tensor], Tensor] = lambda ids: ids,
+    ) -> None:
+        """`history` turns the ids that processors see into each row's own tokens, led by NO_TOKEN if it is short."""
+        self.settings, self.processors, self.history = settings, LogitsProcessorList(processors), history
+        self.ranks = model.ranks  # whatever could differ between them, draws and the caller's code, is the first one's
+        self.generator = None if settings.seed is None else torch.Generator(model.device).manual_seed(settings.seed)
+        self.eos = to_device(
+            [token for token in settings.eos_token_id if 0 <= token < model.config.vocab_size], model.device
+        )
         self.min_length = (
-            settings.min_length if settings.min_new_tokens is None else prompt.width + settings.min_new_tokens
+            settings.min_length if settings.min_new_tokens is None else prompt_length + settings.min_new_tokens
         )
         self.fewest_kept = 1 if settings.num_beams == 1 else max(2, 1 + len(settings.eos_token_id))
 
-    def choose(self, sequences: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Each row's token, its best score, and the final scores if they were asked for. It may change `scores`."""
-        scores = self.adjust(sequences, scores)
-        if not self.settings.do_sample:
-            best, tokens = scores.max(-1)
-            return tokens, best, scores
-        kept, ids = self.shortlist(scores)
-        picks = self.race(kept).argmax(-1, keepdim=True)
-        tokens = (picks if ids is None else ids.gather(1, picks))[:, 0]
-        return tokens, scores.amax(-1), spread(kept, ids, scores) if self.settings.output_scores else None
-
-    def adjust(self, sequences: Tensor, scores: Tensor) -> Tensor:
+    def takes_the_best(self, length: int) -> bool:
+        """Whether `choose` would do no more than `best_tokens`, for a row of this length."""
         settings = self.settings
+        is_penalised = settings.repetition_penalty != 1 or settings.no_repeat_ngram_size or length < self.min_length
+        return not (settings.do_sample or is_penalised or self.processors)
+
+    def choose(self, ids: Tensor, logits: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Each row's token, or NO_TOKEN if its scores are not finite, and the final scores if they were asked for.
+
+        With `rows`, the logits are those of only these rows of `ids`.
+        """
+        scores = self.adjust(ids, logits.to(torch.float32, copy=True), rows)
+        if not self.settings.do_sample:
+            return best_tokens(scores), scores
+        kept, candidates = self.shortlist(scores)
+        picks = self.add_noise(kept, len(ids), rows).argmax(-1, keepdim=True)
+        tokens = (picks if candidates is None else candidates.gather(1, picks))[:, 0]
+        tokens = torch.where(scores.amax(-1).isfinite(), tokens, NO_TOKEN)
+        return tokens, spread(kept, candidates, scores) if self.settings.output_scores else None
+
+    def adjust(self, ids: Tensor, scores: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Applies the penalties and the caller's processors. It may change `scores`."""
+        settings, own = self.settings, slice(None) if rows is None else rows
         if settings.repetition_penalty != 1:
             penalised = torch.where(
                 scores < 0, scores * settings.repetition_penalty, scores / settings.repetition_penalty
             )
-            scores = torch.where(_marked(self.prompt.history(sequences), scores), penalised, scores)
-        if 0 < settings.no_repeat_ngram_size <= sequences.shape[1]:
-            repeats = _would_repeat(self.prompt.history(sequences), settings.no_repeat_ngram_size)
+            scores = torch.where(_marked(self.history(ids)[own], scores), penalised, scores)
+        if 0 < settings.no_repeat_ngram_size <= ids.shape[1]:
+            repeats = _would_repeat(self.history(ids)[own], settings.no_repeat_ngram_size)
             scores = scores.masked_fill(_marked(repeats, scores), -torch.inf)
-        if sequences.shape[1] < self.min_length:
+        if ids.shape[1] < self.min_length:
             scores.index_fill_(1, self.eos, -torch.inf)
-        return self.processors(sequences, scores)
+        if not self.processors:
+            return scores
+        if rows is not None:  # processors see every row; the others' scores are zeros
+            scores = scores.new_zeros(len(ids), scores.shape[1]).index_copy_(0, rows, scores)
+        return self.ranks.first(self.processors(ids, scores))[own]
 
     def shortlist(self, scores: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scores that may be drawn, after temperature, and their token ids (None: all of them, in order)."""
@@ -89,10 +116,24 @@ class Sampler:
             scores = scores.masked_fill(dropped, -torch.inf)
         return scores, ids
 
-    def race(self, scores: Tensor) -> Tensor:
-        """Adds Gumbel noise, after which the highest entries are a draw from softmax(scores) without replacement."""
-        waits = torch.empty_like(scores).exponential_(generator=self.generator)
-        return scores - waits.clamp(min=torch.finfo(waits.dtype).tiny).log()
+    def add_noise(self, scores: Tensor, batch: int, rows: Tensor | None = None) -> Tensor:
+        """With Gumbel noise added, the highest entries are a draw from softmax(scores) without replacement."""
+        # Drawn for the whole batch, so that a row's sample doesn't depend on when the others end.
+        waits = scores.new_empty(batch, scores.shape[1]).exponential_(generator=self.generator)
+        waits = waits if rows is None else waits[rows]
+        return self.ranks.first(scores - waits.clamp(min=torch.finfo(waits.dtype).tiny).log())
+
+
+def best_tokens(scores: Tensor) -> Tensor:
+    best, tokens = scores.max(-1)
+    return torch.where(best.isfinite(), tokens, NO_TOKEN)
+
+
+def not_finite() -> FloatingPointError:
+    return FloatingPointError(
+        "The logits are not finite, or every token was ruled out, so no token can be chosen. "
+        "In float16 this is usually an overflow: load the model in bfloat16."
+    )
 
 
 def spread(kept: Tensor, ids: Tensor | None, like: Tensor) -> Tensor:
@@ -104,7 +145,7 @@ def _best_first(scores: Tensor, top_k: int | None) -> tuple[Tensor, Tensor]:
     """Sorted scores and ids, with everything below the k-th at -inf. Ties with it stay."""
     if top_k is None:
         return scores.sort(-1, descending=True)
-    # A CPU takes long to sort a vocabulary, and looks whether a few spare places held all the ties. A GPU just sorts.
+    # Sorting a vocabulary is slow on a CPU, so it takes a few more than k, and sorts only if the ties go past those.
     best, ids = scores.topk(min(2 * top_k + 16, scores.shape[1])) if scores.is_cpu else (scores, scores)
     if not scores.is_cpu or ((best[:, -1] == best[:, top_k - 1]) & best[:, -1].isfinite()).any():
         best, ids = scores.sort(-1, descending=True)
@@ -112,13 +153,13 @@ def _best_first(scores: Tensor, top_k: int | None) -> tuple[Tensor, Tensor]:
 
 
 def _marked(ids: Tensor, scores: Tensor) -> Tensor:
-    """(batch, vocab) booleans, set at `ids`. PADDING marks nothing."""
-    marks = F.pad(torch.zeros_like(scores, dtype=torch.bool), (-PADDING, 0))
-    return marks.scatter(1, ids.clamp(max=scores.shape[1] - 1) - PADDING, True)[:, -PADDING:]
+    """(batch, vocab) booleans, set at `ids`. NO_TOKEN marks nothing."""
+    marks = F.pad(torch.zeros_like(scores, dtype=torch.bool), (-NO_TOKEN, 0))
+    return marks.scatter(1, ids.clamp(max=scores.shape[1] - 1) - NO_TOKEN, True)[:, -NO_TOKEN:]
 
 
 def _would_repeat(history: Tensor, size: int) -> Tensor:
-    """The last token of each n-gram whose start the row now ends with, and PADDING for the other n-grams."""
+    """The last token of each n-gram whose start the row now ends with, and NO_TOKEN for the other n-grams."""
     ngrams = history.unfold(1, size, 1)  # (batch, count, size)
     starts_alike = (ngrams[:, :, :-1] == history[:, None, history.shape[1] - size + 1 :]).all(-1)
-    return torch.where(starts_alike, ngrams[:, :, -1], PADDING)
+    return torch.where(starts_alike, ngrams[:, :, -1], NO_TOKEN)

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..generation.prompt import Prompt
-from ..padded.cache import PADDING
+from ..step.model import Ranks
 from .settings import Settings
 
 Criterion = Callable[[Tensor, Any], Tensor | bool]
@@ -30,32 +29,24 @@ class StoppingCriteriaList(list[Criterion]):
 
 
 class Stopper:
-    def __init__(self, settings: Settings, prompt: Prompt, criteria: Iterable[Criterion], tokenizer: Any) -> None:
-        self.eos = prompt.ids.new_tensor(settings.eos_token_id)
-        self.criteria = StoppingCriteriaList(criteria)
-        if settings.stop_strings:
-            if tokenizer is None:
-                raise ValueError("stop_strings needs the tokenizer: pass tokenizer= to generate.")
-            self.criteria.append(_StopStrings(settings.stop_strings, prompt, tokenizer))
+    """Ends a sequence at an EOS id, at a stop string, or when one of the caller's criteria says so."""
 
-    def __call__(self, sequences: Tensor, scores: Any) -> Tensor:
-        stops = (sequences[:, -1:] == self.eos).any(1)
-        return stops | self.criteria(sequences, scores) if self.criteria else stops
+    def __init__(self, settings: Settings, criteria: Iterable[Criterion], tokenizer: Any, ranks: Ranks) -> None:
+        if settings.stop_strings and tokenizer is None:
+            raise ValueError("stop_strings needs the tokenizer: pass tokenizer= as well.")
+        self.eos, self.strings, self.tokenizer = settings.eos_token_id, settings.stop_strings, tokenizer
+        self.criteria, self.ranks = StoppingCriteriaList(criteria), ranks
+        # The last tokens that matter. A string takes at worst a token a byte, and a few more are needed because
+        # decoding may trim the first token, or meet half a character.
+        self.tail = max((len(string.encode()) + 4 for string in self.strings), default=1)
 
-
-class _StopStrings:
-    """Stops a row when its last token completes one of the strings, wherever the string began."""
-
-    def __init__(self, strings: tuple[str, ...], prompt: Prompt, tokenizer: Any) -> None:
-        self.strings, self.prompt, self.tokenizer = strings, prompt, tokenizer
-        # At worst a token a byte, and a few more: a decoder may trim the first, or meet half a character.
-        self.tail = max(len(string.encode()) for string in strings) + 4
-
-    def __call__(self, sequences: Tensor, _: Any) -> Tensor:
-        tails = self.prompt.history(sequences)[:, -self.tail :].tolist()
-        return torch.tensor([self._is_completed([token for token in tail if token != PADDING]) for tail in tails])
-
-    def _is_completed(self, tokens: list[int]) -> bool:
-        before, after = self.tokenizer.decode(tokens[:-1]), self.tokenizer.decode(tokens)
+    def is_ended(self, tokens: list[int]) -> bool:
+        """Whether the last token is an EOS id or completes a stop string, wherever that began."""
+        if tokens[-1] in self.eos or not self.strings:
+            return tokens[-1] in self.eos
+        before, after = self.tokenizer.decode(tokens[-self.tail : -1]), self.tokenizer.decode(tokens[-self.tail :])
         unchanged = len(os.path.commonprefix((before, after)))  # noqa: RUF071  (they are no paths)
         return any(string in after[max(0, unchanged - len(string) + 1) :] for string in self.strings)
+
+    def ask_criteria(self, ids: Tensor, scores: Any) -> list[bool]:
+        return self.ranks.first(self.criteria(ids, scores)).tolist() if self.criteria else [False] * len(ids)

@@ -1,6 +1,6 @@
 """The cache inside an exported program, and attention over it.
 
-It holds one unpadded row, so a token's position is its slot. Nothing is read before this sequence has written it:
+It holds one unpadded row, so a token's column is its position. Nothing is read before this sequence has written it:
 ExecuTorch leaves a mutable buffer uninitialised.
 """
 
@@ -11,11 +11,14 @@ from ..backends import eager
 from ..backends.interface import AttentionSpec, Span
 from ..config import ModelConfig
 from ..layers import soft_cap
+from ..padded.columns import first_column
+from ..rope.rotation import Rope
+from ..support.torch_internals import assume
 from ..support.value_checks import Checks
 
 
 class ExportedCache(nn.Module):
-    length: Tensor  # (1,): filled slots
+    length: Tensor  # (1,): tokens so far
     long_rope: Tensor  # (1,): 1 if their keys were turned by LongRoPE's long table
 
     def __init__(self, config: ModelConfig, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
@@ -37,28 +40,28 @@ class Step:
 
     def __init__(self, cache: ExportedCache, cache_position: Tensor, checks: Checks) -> None:
         self.cache, self.checks = cache, checks
-        tokens, first = cache_position.shape[0], cache_position[:1]
-        offsets = torch.arange(tokens, device=first.device)
-        self.start = torch.minimum(first, cache.length).clamp(min=0)  # a later position appends, as in StaticCache
-        self.end = self.start + tokens
-        self.long_rope: Tensor | None = None
-        self.positions = self.start + offsets
-        checks.require(lambda: (first >= 0) & (cache_position == first + offsets) & (self.end <= cache.capacity), str)
-        self.slots = torch.where(self.end <= cache.capacity, self.positions, offsets)
+        offsets = torch.arange(cache_position.shape[0], device=cache_position.device)
+        self.start = first_column(cache.length, cache_position, checks)
+        self.positions, self.end = self.start + offsets, self.start + cache_position.shape[0]
+        self.long_table: Tensor | None = None
+        checks.require(lambda: self.end <= cache.capacity)
+        self.places = torch.where(self.end <= cache.capacity, self.positions, offsets)  # always inside the cache
 
-    def choose_rope_table(self, threshold: int) -> None:
-        """The model takes the long table once a row is past `threshold`, and the cached keys must have had it too."""
-        self.long_rope = (self.end > threshold).long()
-        self.checks.require(lambda: (self.start == 0) | (self.long_rope == self.cache.long_rope), str)
+    def keep_rope_table(self, rope: Rope) -> None:
+        self.long_table = rope.takes_long_table(self.end, None).long()
+        rope.require_same_table(self.cache.long_rope, self.long_table, self.start == 0, self.checks)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, span: Span, spec: AttentionSpec) -> Tensor:
         """A backend that is given only the new keys and values, as (1, kv_heads, tokens, head_dim)."""
         # The model's own checks, of the token ids for one, empty the span when they fail.
-        span.once("checked", lambda: self.checks.require(lambda: span.ends > 0, str))
+        span.once("checked", lambda: self.checks.require(lambda: span.ends > 0))
         layer, kv_heads, (_, tokens, heads, head_dim) = self.cache.layers[spec.layer], key.shape[1], query.shape
         first, count, bias = span.once(spec.window, lambda: self._visible(spec.window, heads // kv_heads))
         keys = self._store(layer.get_buffer("keys"), 2, key[0].transpose(1, 2)).narrow(2, first, count)
         values = self._store(layer.get_buffer("values"), 1, value[0]).narrow(1, first, count)
+        if spec.formula is not None:
+            visible = (bias == 0)[None, None, :: heads // kv_heads]
+            return spec.formula(query, keys.transpose(1, 2)[None], values[None], visible, spec)
 
         # A group's queries share their keys. Tokens go before the group, or the tracer can't prove the strides.
         queries = _swap_leading((query * spec.scale).view(tokens, kv_heads, -1)).view(kv_heads, -1, head_dim)
@@ -67,21 +70,21 @@ class Step:
         return _swap_leading(out.view(kv_heads, tokens, -1)).view(query.shape)
 
     def commit(self) -> None:
-        self.cache.length.copy_(self.checks.choose(self.end, self.cache.length))
-        if self.long_rope is not None:
-            self.cache.long_rope.copy_(self.checks.choose(self.long_rope, self.cache.long_rope))
+        self.checks.update(self.cache.length, self.end)
+        if self.long_table is not None:
+            self.checks.update(self.cache.long_rope, self.long_table)
 
     def _store(self, buffer: Tensor, dim: int, new: Tensor) -> Tensor:
-        buffer[(slice(None),) * dim + (self.slots,)] = self.checks.choose(new, buffer.index_select(dim, self.slots))
+        buffer[(slice(None),) * dim + (self.places,)] = self.checks.choose(new, buffer.index_select(dim, self.places))
         return buffer
 
     def _visible(self, window: int | None, group: int) -> tuple[int, int, Tensor]:
-        """The first slot that any query sees, how many they see, and the (tokens * group, count) additive mask."""
-        begin = (self.slots[:1] + 1 - (window or self.cache.capacity)).clamp(min=0)
-        first, count = torch.sym_int(begin.item()), torch.sym_int((self.slots[-1:] + 1 - begin).item())
+        """The first key that any query sees, how many they see, and the (tokens * group, count) additive mask."""
+        begin = (self.places[:1] + 1 - (window or self.cache.capacity)).clamp(min=0)
+        first, count = torch.sym_int(begin.item()), torch.sym_int((self.places[-1:] + 1 - begin).item())
         for bound in (first >= 0, count >= 1, count <= self.cache.capacity, first + count <= self.cache.capacity):
-            torch._check(bound)  # tells the tracer, which can't see the values
-        mask = eager.visible((self.slots - begin)[:, None].repeat(1, group).view(1, -1), 0, count, window)[0, 0]
+            assume(bound)
+        mask = eager.visible((self.places - begin)[:, None].repeat(1, group).view(1, -1), 0, count, window)[0, 0]
         return first, count, torch.where(mask, 0.0, -torch.inf)
 
 

@@ -1,18 +1,16 @@
 """`export`: a model and its cache as one `torch.export.ExportedProgram`."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from ..backends.interface import Backend
-from ..causal_lm import CausalLM
 from ..config import ModelConfig
 from ..kernels.dispatch import PLAIN_TYPES
 from ..padded.cache import StaticCache
 from ..rope.frequencies import validate_table
+from ..step.model import LanguageModel
 from ..support import validation
 from ..support.value_checks import Checks
 from ..weights import is_quantized
@@ -21,7 +19,7 @@ from .cache import ExportedCache, Step
 
 
 def export(
-    model: CausalLM,
+    model: LanguageModel,
     max_cache_len: int,
     *,
     max_chunk_len: int | None = None,
@@ -41,17 +39,17 @@ class ModelWithCache(nn.Module):
 
     def __init__(
         self,
-        model: CausalLM,
+        model: LanguageModel,
         max_cache_len: int,
         max_chunk_len: int | None = None,
         rope_table: str | None = None,
         quantize: str | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(model, CausalLM):
+        if not isinstance(model, LanguageModel):
             kind = f"{type(model).__module__}.{type(model).__name__}"
             raise TypeError(f"export needs a model from fa_models, not a {kind}. Merge any adapters first.")
-        if model.config.local_kv_heads != model.config.num_key_value_heads:
+        if model.ranks.size > 1:
             raise ValueError("A model that is split over several processes can't be exported. Load it whole.")
         if is_quantized(model):
             raise ValueError(
@@ -77,8 +75,8 @@ class ModelWithCache(nn.Module):
         model, checks = self.model, Checks(self.model.device)
         step = Step(self.cache, cache_position, checks)
         if self.rope_threshold is not None:
-            step.choose_rope_table(self.rope_threshold)
-        with _attending_through(model, Backend("exported", step.attend, is_differentiable=True)):
+            step.keep_rope_table(model.rope)
+        with model.attending_through(Backend("exported", step.attend, is_differentiable=True, holds_cache=True)):
             output = model(input_ids, position_ids=step.positions[None], logits_to_keep=1, rope_table=self.rope_table)
         step.commit()
         return output.logits + checks.choose(output.logits.new_zeros(()), torch.nan)
@@ -110,16 +108,7 @@ def with_standard_operators(program: "torch.export.ExportedProgram") -> "torch.e
     )
 
 
-def _frozen_twin(model: CausalLM) -> CausalLM:
+def _frozen_twin(model: LanguageModel) -> LanguageModel:
     """Modules of its own around the same weights, for inference."""
     shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
     return copy.deepcopy(model, shared).eval()
-
-
-@contextmanager
-def _attending_through(model: CausalLM, backend: Backend) -> Iterator[None]:
-    chosen, model._chosen = model._chosen, (model.device, model.dtype, backend)
-    try:
-        yield
-    finally:
-        model._chosen = chosen

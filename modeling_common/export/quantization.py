@@ -4,15 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..causal_lm import CausalLM
 from ..layers import Embedding
+from ..step.model import LanguageModel
 from .extra import require_extra
 
 SCHEMES = ("int8", "int4")
 GROUP = 32  # 4-bit weights that share a scale
 
 
-def quantize(model: CausalLM, scheme: str) -> None:
+def quantize(model: LanguageModel, scheme: str) -> None:
     """Replaces the model's weights and never writes to them. Linear layers round their inputs to 8 bits as they run."""
     if scheme not in SCHEMES:
         raise ValueError(f"quantize must be one of {', '.join(SCHEMES)} or None, not {scheme!r}.")

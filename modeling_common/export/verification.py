@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..causal_lm import CausalLM
+from ..step.model import LanguageModel
 from .formats import Program
 from .program import ModelWithCache
 
@@ -13,7 +13,7 @@ CHUNKS = (9, 3, 1, 1, 1, 1)  # a prefill, a second chunk, then decoding
 ROUNDING = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
 
 
-def verify(program: Program, module: ModelWithCache, model: CausalLM) -> float:
+def verify(program: Program, module: ModelWithCache, model: LanguageModel) -> float:
     """Returns the relative error of the program's logits, or raises if the export is at fault for it."""
     room = module.rope_threshold or module.cache.capacity
     sizes = torch.tensor(CHUNKS).clamp(max=module.max_chunk_len)
@@ -21,7 +21,7 @@ def verify(program: Program, module: ModelWithCache, model: CausalLM) -> float:
     ids = torch.randint(model.config.vocab_size, (2, 1, ends[-1]), generator=torch.Generator().manual_seed(0))
     last = torch.tensor(ends[1:]) - 1
 
-    def logits_of(source: CausalLM) -> Tensor:
+    def logits_of(source: LanguageModel) -> Tensor:
         return torch.cat([source(row, logits_to_keep=last, rope_table=module.rope_table).logits for row in ids])
 
     with torch.no_grad():

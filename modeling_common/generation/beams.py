@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..engine.decoder import Decoder
-from ..engine.sampling import Sampler, spread
+from ..engine.sampling import NO_TOKEN, Sampler, not_finite, spread
 from ..engine.settings import Settings
 from ..engine.stopping import Stopper
-from .loop import Trace, require_finite
+from ..support.transfer import to_device
+from .batch import Batch
+from .loop import Trace
 
 UNSTARTED = -1e9  # the score of a prompt's spare copies, so that the first step branches from one beam
 
@@ -45,13 +46,13 @@ class Finished:
             self.is_final |= settings.early_stopping is True or not is_beatable
 
 
-def beam_search(decoder: Decoder, sampler: Sampler, stopper: Stopper, new_tokens: int) -> dict[str, Any]:
-    settings, prompt, beams = decoder.settings, decoder.prompt, decoder.settings.num_beams
+def beam_search(batch: Batch, sampler: Sampler, stopper: Stopper) -> dict[str, Any]:
+    settings, prompt, beams, new_tokens = batch.settings, batch.prompt, batch.settings.num_beams, batch.new_tokens
     rows = [row for row in range(prompt.batch) for _ in range(beams)]
-    sequences, logits = prompt.ids[rows], decoder.prefill()[rows]
-    decoder.reorder(rows)
-    ancestry = sequences[:, :0]
-    totals = torch.tensor([0.0, *[UNSTARTED] * (beams - 1)] * prompt.batch, device=logits.device)
+    sequences, logits = prompt.ids[rows], batch.next_logits()[rows]
+    batch.reorder(rows)
+    ancestry, device = sequences[:, :0], sequences.device
+    totals = to_device([0.0, *[UNSTARTED] * (beams - 1)] * prompt.batch, device, torch.float32)
     finished, trace = [Finished(settings, new_tokens) for _ in range(prompt.batch)], Trace(settings)
 
     for step in range(1, new_tokens + 1):
@@ -62,9 +63,16 @@ def beam_search(decoder: Decoder, sampler: Sampler, stopper: Stopper, new_tokens
         totals, parents, tokens = _candidates(scores + totals[:, None], prompt.batch, sampler)
         sequences = torch.cat((sequences[parents], tokens[:, None]), dim=1)
         ancestry = torch.cat((ancestry[parents], parents[:, None]), dim=1)
-        ended = (stopper(sequences, trace.scores) | (step == new_tokens)).tolist()
+        # One read of the device. float32 holds every id exactly, up to a vocabulary of 16 million.
+        total_list, *numbers = torch.stack((totals, parents.float(), tokens.float())).tolist()
+        parent_list, token_list = ([int(number) for number in row] for row in numbers)
+        if NO_TOKEN in token_list:
+            raise not_finite()
+        tails = [[*batch.sequences[i].tokens[-stopper.tail :], t] for i, t in zip(parent_list, token_list, strict=True)]
+        by_criteria = stopper.ask_criteria(sequences, trace.scores)
+        ended = [step == new_tokens or by_criteria[i] or stopper.is_ended(tail) for i, tail in enumerate(tails)]
 
-        going, candidates, total_list = [], len(sequences) // prompt.batch, totals.tolist()
+        going, candidates = [], len(sequences) // prompt.batch
         for row, results in enumerate(finished):
             own = range(row * candidates, (row + 1) * candidates)
             for i in own[:beams]:
@@ -74,17 +82,20 @@ def beam_search(decoder: Decoder, sampler: Sampler, stopper: Stopper, new_tokens
             results.close_if_unbeatable(-math.inf if ended[going[-beams]] else total_list[going[-beams]], step)
         if all(results.is_final for results in finished):
             break
-        totals = totals[going] + totals.new_tensor([UNSTARTED * ended[i] for i in going])
-        sequences, ancestry = sequences[going], ancestry[going]
-        decoder.reorder(parents[going].tolist())
-        logits = decoder.next_logits(sequences)
+        kept = to_device(going, device)
+        totals = totals[kept] + to_device([UNSTARTED * ended[i] for i in going], device, torch.float32)
+        sequences, ancestry = sequences[kept], ancestry[kept]
+        batch.reorder([parent_list[i] for i in going])
+        batch.append([token_list[i] for i in going])
+        logits = batch.next_logits()
 
     best = [found for results in finished for found in results.best[: settings.num_return_sequences]]
     return {
         "sequences": pad_sequence([found.tokens for found in best], True, settings.fill_token or 0),
         "sequences_scores": totals.new_tensor([found.score for found in best]) if settings.output_scores else None,
         "beam_indices": pad_sequence([found.ancestry for found in best], True, -1),
-        **trace.first(step),
+        "scores": trace.scores,
+        "logits": trace.logits,
     }
 
 
@@ -92,10 +103,10 @@ def _candidates(totals: Tensor, batch: int, sampler: Sampler) -> tuple[Tensor, T
     """Each prompt's best continuations, in order: enough to fill the beams even if every beam also ends here."""
     beams, vocab = len(totals) // batch, totals.shape[1]
     totals = totals.view(batch, -1)
-    require_finite(totals.amax(-1).tolist())
-    ranked = sampler.race(totals) if sampler.settings.do_sample else totals
+    is_finite = totals.amax(-1, keepdim=True).isfinite()
+    ranked = sampler.add_noise(totals, batch) if sampler.settings.do_sample else totals
     picks = ranked.topk(min(sampler.fewest_kept, vocab) * beams).indices
     totals, order = totals.gather(1, picks).sort(dim=1, descending=True, stable=True)
     picks = picks.gather(1, order)
     parents = picks // vocab + beams * torch.arange(batch, device=picks.device)[:, None]
-    return totals.flatten(), parents.flatten(), picks.flatten() % vocab
+    return totals.flatten(), parents.flatten(), torch.where(is_finite, picks % vocab, NO_TOKEN).flatten()

@@ -2,29 +2,28 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine.decoder import Decoder
+from ..engine.engine import without_gradients
 from ..engine.sampling import Processor, Sampler
 from ..engine.settings import GenerationConfig, resolve_settings
-from ..engine.speculation import Speculator
 from ..engine.stopping import Criterion, Stopper
 from ..padded.cache import StaticCache
 from ..padded.outputs import GenerateOutput
+from ..step.model import LanguageModel
 from ..support import aliases, validation
+from .batch import Batch
 from .beams import beam_search
-from .loop import decode
+from .loop import Loop
 from .prompt import Prompt
-
-if TYPE_CHECKING:
-    from ..causal_lm import CausalLM
 
 
 def generate(
-    self: "CausalLM",
+    self: LanguageModel,
     inputs: Tensor | None = None,
     generation_config: GenerationConfig | None = None,
     logits_processor: Iterable[Processor] | None = None,
@@ -39,7 +38,7 @@ def generate(
     **arguments: Any,
 ) -> Any:
     """Continues a batch of prompts, and returns them with their new tokens. docs/generation.md lists the settings."""
-    with _closing(streamer), _without_gradients():
+    with _closing(streamer), without_gradients():
         _refuse_prompt_tuning(self)
         tokenizer_eos = getattr(tokenizer, "eos_token_id", None)
         settings = resolve_settings(self.generation_config, generation_config, arguments, tokenizer_eos)
@@ -48,33 +47,24 @@ def generate(
             input_ids, attention_mask = torch.tensor([[settings.bos_token_id]]), torch.tensor([[1]])
         prompt = Prompt(input_ids, attention_mask, settings, vocab_size, self.device)
         new_tokens = settings.new_token_budget(prompt.width, self.config.max_position_embeddings)
-        sampler = Sampler(settings, prompt, logits_processor or (), vocab_size)
-        stopper = Stopper(settings, prompt, stopping_criteria or (), tokenizer)
+        sampler = Sampler(settings, logits_processor or (), self, prompt.width, prompt.history)
+        stopper = Stopper(settings, stopping_criteria or (), tokenizer, self.ranks)
         if streamer is not None and settings.num_beams > 1:
             raise ValueError("A streamer can't follow num_beams > 1: the best beam is known only at the end.")
-        if ranks := getattr(self, "_ranks", None):  # the model is split over several processes
-            ranks.agree(sampler, stopper)
+        observers = bool(sampler.processors), bool(stopper.criteria)
+        self.ranks.require_same((prompt.rows, replace(settings, seed=None), observers))
 
-        cache = aliases.either(past_key_values=past_key_values, cache=cache)
-        decoder = Decoder(self, prompt, settings, new_tokens, cache)
-        source = Speculator(decoder, prompt, settings) if settings.prompt_lookup_num_tokens else decoder
-        with decoder.running():
+        batch = Batch(self, prompt, settings, new_tokens, aliases.either(past_key_values=past_key_values, cache=cache))
+        with batch.running():
             if streamer is not None:
                 streamer.put(prompt.ids.repeat_interleave(settings.num_return_sequences, dim=0).cpu())
             if settings.num_beams > 1:
-                result = beam_search(decoder, sampler, stopper, new_tokens)
+                result = beam_search(batch, sampler, stopper)
             else:
-                result = decode(decoder, source.next_logits, sampler, stopper, new_tokens, streamer)
+                result = Loop(batch, sampler, stopper, streamer).run()
     if settings.return_dict_in_generate:
-        return GenerateOutput.of(**result, past_key_values=decoder.cache)
+        return GenerateOutput.of(**result, past_key_values=batch.cache)
     return result["sequences"]
-
-
-@contextmanager
-def _without_gradients() -> Iterator[None]:
-    """Also leaves inference mode: what one call keeps for the next must work outside it."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 @contextmanager
@@ -92,7 +82,7 @@ def _closing(streamer: Any) -> Iterator[None]:
         streamer.end()
 
 
-def _refuse_prompt_tuning(model: "CausalLM") -> None:
+def _refuse_prompt_tuning(model: LanguageModel) -> None:
     method = getattr(model.prepare_inputs_for_generation, "__func__", None)
     if getattr(method, "__qualname__", None) != "CausalLM.prepare_inputs_for_generation":
         validation.refuse(

@@ -1,83 +1,17 @@
-"""Greedy and sampled decoding."""
+"""Greedy and sampled decoding of a padded batch."""
 
-import math
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine.decoder import Decoder
-from ..engine.sampling import Sampler
+from ..engine.sampling import NO_TOKEN, Sampler, not_finite
 from ..engine.settings import Settings
 from ..engine.stopping import Stopper
+from ..support.transfer import to_device
+from .batch import Batch
 
-GRAPH_STEPS_PER_CHECK = 8  # reading the stop flag makes the host wait for the GPU, so a few steps may be wasted instead
-
-
-def decode(
-    decoder: Decoder,
-    next_logits: Callable[[Tensor], Tensor],
-    sampler: Sampler,
-    stopper: Stopper,
-    new_tokens: int,
-    streamer: Any,
-) -> dict[str, Any]:
-    settings, prompt = decoder.settings, decoder.prompt
-    is_observed = streamer is not None or stopper.criteria or sampler.processors or settings.prompt_lookup_num_tokens
-    check_every = GRAPH_STEPS_PER_CHECK if decoder.stepper.uses_graph and not is_observed else 1
-
-    sequences, logits = prompt.ids, decoder.prefill()
-    if decoder.rows > prompt.batch:
-        rows = [row for row in range(prompt.batch) for _ in range(settings.num_return_sequences)]
-        decoder.reorder(rows)
-        sequences, logits = sequences[rows], logits[rows]
-    trace = Trace(settings)
-    progress = Progress(len(sequences))
-    finished: Tensor | None = None
-
-    for step in range(1, new_tokens + 1):
-        tokens, best, scores = sampler.choose(sequences, logits.to(torch.float32, copy=True))
-        trace.add(logits, scores)
-        if finished is not None and settings.fill_token is not None:
-            tokens = tokens.masked_fill(finished, settings.fill_token)
-        sequences = torch.cat((sequences, tokens[:, None]), dim=1)
-        if streamer is not None:
-            progress.require_finite(best)
-            streamer.put(tokens.cpu())
-        stops = stopper(sequences, trace.scores)
-        if len(sequences) > 1:
-            finished = stops if finished is None else finished | stops
-        progress.unread.append((best, stops))
-        is_last = step == new_tokens
-        if (is_last or step % check_every == 0) and (progress.read_is_done() or is_last):
-            break
-        logits = next_logits(sequences)
-
-    decoder.rewind(prompt.width + progress.steps - 1)
-    return {"sequences": sequences[:, : prompt.width + progress.steps], **trace.first(progress.steps)}
-
-
-class Progress:
-    """What the host knows of the rows, which on a GPU may be a few steps behind."""
-
-    def __init__(self, rows: int) -> None:
-        self.going = list(range(rows))
-        self.steps = 0  # those in which a row was still going
-        self.unread: list[tuple[Tensor, Tensor]] = []  # each step's best scores, and which rows it stopped
-
-    def read_is_done(self) -> bool:
-        for best, stops in self.unread:
-            if self.going:
-                self.require_finite(best)
-                stopped = stops.tolist()
-                self.going, self.steps = [row for row in self.going if not stopped[row]], self.steps + 1
-        self.unread.clear()
-        return not self.going
-
-    def require_finite(self, best: Tensor) -> None:
-        scores = best.tolist()
-        require_finite(scores[row] for row in self.going)
+GRAPH_STEPS_PER_READ = 8  # reading tokens makes the host wait for the GPU, so a few steps may be wasted instead
 
 
 class Trace:
@@ -92,15 +26,80 @@ class Trace:
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
-            self.logits += (logits.to(torch.float32, copy=True),)  # the next replay overwrites the original
-
-    def first(self, steps: int) -> dict[str, Any]:
-        return {"scores": self.scores and self.scores[:steps], "logits": self.logits and self.logits[:steps]}
+            self.logits += (logits.float(),)
 
 
-def require_finite(best_scores: Iterable[float]) -> None:
-    if not all(map(math.isfinite, best_scores)):
-        raise FloatingPointError(
-            "The logits are not finite, or every token was ruled out, so no token can be chosen. "
-            "In float16 this is usually an overflow: load the model in bfloat16."
-        )
+class Loop:
+    def __init__(self, batch: Batch, sampler: Sampler, stopper: Stopper, streamer: Any) -> None:
+        self.batch, self.sampler, self.stopper, self.streamer = batch, sampler, stopper, streamer
+        self.trace, self.fill_token = Trace(batch.settings), batch.settings.fill_token
+        is_traced = self.trace.scores is not None or self.trace.logits is not None
+        # A finished row is computed only if the result shows: in the scores or, with no fill token, in the output.
+        self.drops_rows = batch.may_drop_rows and self.fill_token is not None and not is_traced
+        is_observed = streamer is not None or stopper.criteria or sampler.processors or is_traced
+        self.runs_ahead = batch.stepper is not None and batch.stepper.runs_ahead and not is_observed
+        self.runs_ahead &= batch.model.ranks.size == 1  # ranks must take the same steps, and only one may be streaming
+        self.going = self.computed = list(range(batch.rows))
+        self.computed_index: Tensor | None = None  # `computed` on the device, once that is not every row
+        self.ids = batch.prompt.ids.repeat_interleave(batch.rows // batch.prompt.batch, dim=0)
+
+    def run(self) -> dict[str, Any]:
+        batch = self.batch
+        logits = batch.next_logits()
+        if batch.rows > batch.prompt.batch:  # each prompt was computed once for all its answers
+            origins = [row * batch.prompt.batch // batch.rows for row in range(batch.rows)]
+            batch.reorder(origins)
+            logits = logits[origins]
+        while True:
+            tokens = self._choose(logits)
+            if self._may_run_ahead():
+                logits = batch.decoder.run_ahead([batch.sequences[row] for row in self.computed], tokens.clamp(min=0))
+                continue
+            self._read()
+            if not self.going or batch.columns > batch.last_column:
+                return {"sequences": self.ids, "scores": self.trace.scores, "logits": self.trace.logits}
+            logits = batch.next_logits(self.computed)
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        """Adds a column to `ids`, and returns the tokens of the rows that are computed."""
+        tokens, scores = self.sampler.choose(self.ids, logits, self.computed_index)
+        self.trace.add(logits, scores)
+        column = tokens
+        if self.computed_index is not None and self.fill_token is not None:
+            column = tokens.new_full((len(self.ids),), self.fill_token).index_copy_(0, self.computed_index, tokens)
+        self.ids = torch.cat((self.ids, column[:, None]), dim=1)
+        return tokens
+
+    def _may_run_ahead(self) -> bool:
+        batch = self.batch
+        if not self.runs_ahead or self.ids.shape[1] - batch.columns >= GRAPH_STEPS_PER_READ:
+            return False
+        fits = self.ids.shape[1] <= batch.cache.max_cache_len
+        return fits and batch.decoder.can_run_ahead([batch.sequences[row] for row in self.computed])
+
+    def _read(self) -> None:
+        """Reads the new columns from the device, all at once, and finds the rows that they end."""
+        batch, first = self.batch, self.batch.columns
+        columns, is_edited = self.ids[:, first:].T.tolist(), False
+        for column in columns:
+            if any(column[row] == NO_TOKEN for row in self.going):
+                raise not_finite()
+            for row in set(range(batch.rows)).difference(self.going):
+                token = max(column[row], 0) if self.fill_token is None else self.fill_token
+                column[row], is_edited = token, is_edited or token != column[row]
+                if self.fill_token is not None:
+                    batch.sequences[row].unread = 0  # what it was fed ahead was not the fill token
+            batch.append(column)
+            self.going = [row for row in self.going if not self.stopper.is_ended(batch.sequences[row].tokens)]
+            if not self.going:
+                break
+        read = columns[: batch.columns - first]
+        if is_edited or len(read) < len(columns):
+            self.ids = torch.cat((self.ids[:, :first], to_device(read, self.ids.device).T), dim=1)
+
+        if self.streamer is not None:
+            self.streamer.put(torch.tensor(read[-1], device="cpu"))
+        is_stopped = self.stopper.ask_criteria(self.ids, self.trace.scores)
+        self.going = [row for row in self.going if not is_stopped[row]]
+        if self.drops_rows and self.going != self.computed:
+            self.computed, self.computed_index = self.going, to_device(self.going, self.ids.device)

@@ -1,4 +1,4 @@
-"""A checked batch of prompts."""
+"""A checked batch of prompts, and the way between its columns and each row's own tokens."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..engine.settings import Settings
 from ..padded import masks
-from ..padded.cache import PADDING
+from ..padded.columns import PADDING
 from ..padded.inputs import checked_token_ids, require_token_ids
 from ..support.value_checks import Checks
 
@@ -23,14 +23,20 @@ class Prompt:
             real = self.ids != settings.pad_token_id
         else:
             real = torch.ones_like(self.ids, dtype=torch.bool)
-        self.lengths: list[int] = real.sum(1).tolist()
-        if 0 in self.lengths:
-            raise ValueError(f"Row {self.lengths.index(0)} of the prompt is empty: it is all padding.")
         checked_token_ids(self.ids, real, vocab_size, checks)
-        self.tokens = self.ids.masked_fill(~real, PADDING)  # as a cache records them
-        self._right_aligned = self.tokens.gather(1, real.int().argsort(dim=1, stable=True))
+        marked = self.ids.masked_fill(~real, PADDING)
+        self.rows: list[list[int]] = marked.tolist()  # by column, as a cache records them
+        self.tokens = [[token for token in row if token != PADDING] for row in self.rows]
+        if [] in self.tokens:
+            raise ValueError(f"Row {self.tokens.index([])} of the prompt is empty: it is all padding.")
+        self._right_aligned = marked.gather(1, real.int().argsort(dim=1, stable=True))
 
     def history(self, sequences: Tensor) -> Tensor:
         """`sequences`, several to a prompt, with each row's tokens unbroken at the right and PADDING before them."""
         prompts = self._right_aligned.repeat_interleave(len(sequences) // self.batch, dim=0)
         return torch.cat((prompts, sequences[:, self.width :]), dim=1)
+
+    def by_column(self, sequences: list[list[int]]) -> list[list[int]]:
+        """Token lists that start with the prompts, several to each, with the padding put back."""
+        origins = (row * self.batch // len(sequences) for row in range(len(sequences)))
+        return [self.rows[i] + tokens[len(self.tokens[i]) :] for i, tokens in zip(origins, sequences, strict=True)]

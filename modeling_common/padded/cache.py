@@ -1,46 +1,25 @@
 """The KV caches: what callers do with one, and the checks that come before a write."""
 
 import operator
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..config import ModelConfig
-from ..storage.buffers import OPAQUE, PADDING, CacheBuffers, check_size
+from ..storage.buffers import check_size
 from ..support import aliases, validation
 from ..support.value_checks import Checks
-
-__all__ = ["OPAQUE", "PADDING", "DynamicCache", "Past", "StaticCache", "require_cache"]
+from .claim import Claim
+from .columns import PADDING, ColumnRecord, Past, first_column
 
 SEVERAL_MODELS = -1  # no model's identity, so `generate` reuses nothing from such a cache
-_generating: dict[int, int] = {}  # id(cache): thread. Not on the cache, where it would be traced and copied
 
 
-@dataclass
-class Past:
-    """What a forward finds in the cache, for the rows of its batch."""
-
-    columns: Tensor  # ()
-    lengths: Tensor  # (batch,) int32
-    tokens: Tensor  # (batch, capacity)
-    is_rewound: bool  # cache_position may have put `columns` before the cache's own end
-    has_odd_positions: bool  # cache_position doesn't have one entry for each token
-
-    @property
-    def capacity(self) -> int:
-        return self.tokens.shape[1]
-
-    def was_real(self, columns: Tensor) -> Tensor:
-        return self.tokens[:, columns.clamp(max=self.capacity - 1)] != PADDING
-
-
-class StaticCache(CacheBuffers):
+class StaticCache(ColumnRecord):
     """Room for `max_cache_len` columns, padding included, in buffers that never move.
 
     It is allocated at once if `max_batch_size`, `device` and `dtype` are given, and otherwise at the first write.
@@ -72,7 +51,8 @@ class StaticCache(CacheBuffers):
     def _start(self, config: ModelConfig | None, batch: int | None, max_cache_len: int, offloading: bool) -> None:
         if offloading:
             validation.refuse("An offloaded cache", aliases.SPLIT)
-        super().__init__(batch, max_cache_len)
+        super().__init__()
+        self.max_batch_size, self.max_cache_len, self.claim = batch, max_cache_len, Claim()
         self.filled_by: int | None = None  # the identity of the model whose keys these are, when that is known
         self._made_for = None if config is None else _describe(config)
         self._ignores_positions = False
@@ -81,19 +61,19 @@ class StaticCache(CacheBuffers):
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """Columns so far, padding included."""
+        self.claim.before_reading()
         return int(self.columns) if self.is_allocated else 0
 
     def get_max_cache_shape(self, layer_idx: int = 0) -> int:
         return self.max_cache_len
 
     def reset(self) -> None:
-        self._check_thread()
-        self._is_torn = True
-        for buffer in self.buffers():
-            buffer.zero_()
-        if self.is_allocated:
-            self.tokens.fill_(PADDING)
-        self.filled_by, self._ignores_positions, self._is_torn = None, False, False
+        self.claim.before_writing()
+        with self.changing():
+            self.clear()
+            if self.is_allocated:
+                self.tokens.fill_(PADDING)
+            self.filled_by, self._ignores_positions, self.has_uncomputed_tokens = None, False, False
 
     def crop(self, max_length: int) -> None:
         """Keeps the first `max_length` columns. A negative number drops that many from the end."""
@@ -101,28 +81,27 @@ class StaticCache(CacheBuffers):
         max_length = operator.index(max_length)
         if self.is_allocated:
             kept = self.columns + max_length if max_length < 0 else self.columns.clamp(max=max_length)
-            longest = int(self.lengths.max())
+            before = self.lengths.tolist()
             with self.changing():
                 self.rewind(kept.clamp(min=0))
-                first = int(self.lengths.min())
-                is_dropped = torch.arange(first, longest, device=kept.device) >= self.lengths[:, None]
-                for buffer in self.layers.buffers():  # the dropped keys may be the reason: they may not be finite
-                    buffer[:, :, first:longest].masked_fill_(is_dropped[:, None, :, None], 0)
+                for slot, length in enumerate(self.lengths.tolist()):
+                    self.erase(slot, length, before[slot])  # keys that aren't finite may be the reason for the crop
 
     def reorder_cache(self, rows: Tensor | Sequence[int]) -> None:
         """Row i becomes what row `rows[i]` was."""
         self.check_usable()
         if not self.is_allocated:
             return
-        rows, size = torch.as_tensor(rows, device=self.lengths.device), len(self.lengths)
+        rows, size = torch.as_tensor(rows, device="cpu"), len(self.lengths)
         is_index = rows.dim() == 1 and rows.dtype in (torch.int32, torch.int64) and 0 < len(rows) <= size
         if not is_index or rows.min() < 0 or rows.max() >= size:
             raise ValueError(f"rows must list up to {size} of the cache's {size} row numbers, not {rows.tolist()}.")
-        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
-        filled = [buffer[:, :, : int(self.lengths.max())] for buffer in self.layers.buffers()]
         with self.changing():
-            for buffer in (*filled, self.lengths, self.tokens, self.long_rope, self.last_hidden):
-                buffer[moved] = buffer[rows[moved]]
+            self.copy_slots(rows.tolist(), int(self.lengths.max()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.claim.before_reading()
+        return super().__getstate__()
 
     # ---- For the model and `generate` ----
 
@@ -162,17 +141,12 @@ class StaticCache(CacheBuffers):
         position = None if self._ignores_positions or is_odd else cache_position
         columns, lengths = self.columns, self.lengths[:batch]
         if position is not None:
-            given = position.to(columns.device)
-            checks.require(
-                lambda: (given >= 0) & (given == given[0] + torch.arange(tokens, device=given.device)),
-                lambda: f"cache_position must count up one by one from 0 or later, not {given.tolist()}.",
-            )
-            columns = torch.minimum(columns, given[0].clamp(min=0))
-            lengths = self._count_real(columns)[:batch]
+            columns = first_column(columns, position.to(columns.device), checks)[0]
+            lengths = self.lengths_before(columns)[:batch]
         if checks.in_graph:
             if tokens > self.max_cache_len:
                 raise ValueError(self.explain_overflow(tokens))
-            checks.require(lambda: columns + tokens <= self.max_cache_len, str)
+            checks.require(lambda: columns + tokens <= self.max_cache_len)
         else:
             self.reserve(int(columns) + tokens)
         return Past(columns, lengths, self.tokens[:batch], position is not None, is_odd)
@@ -182,7 +156,7 @@ class StaticCache(CacheBuffers):
             warnings.warn(
                 "cache_position does not have one entry for each new token. "
                 "This cache will ignore cache_position, and append, until it is reset.",
-                stacklevel=4,
+                stacklevel=5,
             )
         self._ignores_positions = True
 
@@ -204,26 +178,18 @@ class StaticCache(CacheBuffers):
                 self.layers, self.max_batch_size = torch.nn.ModuleList(), given_batch
             raise
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keeps other threads out for one `generate`, which can recompute whatever an interruption spoiled."""
-        _generating.setdefault(id(self), threading.get_ident())
-        self._check_thread()
-        try:
-            if self._is_torn:
-                self.reset()
-            yield
-        finally:
-            _generating.pop(id(self), None)
-
     def check_usable(self) -> None:
-        self._check_thread()
-        if self._is_torn:
+        self.claim.before_writing()
+        if self.is_torn:
             raise RuntimeError("The cache was interrupted in the middle of an update. It needs a reset().")
 
-    def _check_thread(self) -> None:
-        if _generating.get(id(self), threading.get_ident()) != threading.get_ident():
-            raise RuntimeError("Another thread's generate is using this cache. Give each thread its own.")
+    def _allocate(
+        self, config: ModelConfig, batch: int, columns: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        check_size(config, batch, columns, dtype)
+        with self.changing():
+            self.allocate(config, batch, columns, device, dtype)
+            self.max_batch_size, self.max_cache_len = batch, columns
 
     def _make_room(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype) -> None:
         if not self.is_allocated:
@@ -243,8 +209,8 @@ class DynamicCache(StaticCache):
 
     def reserve(self, columns: int) -> None:
         if columns > self.max_cache_len:
-            slots = max(columns, 2 * self.max_cache_len)
-            self._allocate(self._config, len(self.lengths), slots, self.last_hidden.device, self.last_hidden.dtype)
+            size = max(columns, 2 * self.max_cache_len)
+            self._allocate(self._config, len(self.lengths), size, self.last_hidden.device, self.last_hidden.dtype)
 
     def _make_room(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype) -> None:
         self._config, self._made_for = config, _describe(config)

@@ -1,23 +1,21 @@
 """Checks on a forward's arguments, made before any work."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..step.model import LanguageModel
 from ..support import validation
 from ..support.torch_internals import is_autocasting, is_exporting
 from ..support.value_checks import Checks
-
-if TYPE_CHECKING:
-    from ..causal_lm import CausalLM
 
 IGNORED_LABEL = -100
 
 
 def check_inputs(
-    model: "CausalLM",
+    model: LanguageModel,
     input_ids: Tensor | None,
     inputs_embeds: Tensor | None,
     labels: Tensor | None,
@@ -54,7 +52,7 @@ def check_inputs(
         if labels.shape != given.shape[:2] or isinstance(logits_to_keep, Tensor) or logits_to_keep:
             raise ValueError(f"labels must have the inputs' shape {tuple(given.shape[:2])}, with no logits_to_keep.")
         _require_within("labels", labels.masked_fill(labels == IGNORED_LABEL, 0), 0, model.config.vocab_size)
-    if output_attentions and model.attention_kernel != "eager":
+    if output_attentions and not model.attention_backend.forms_weights:
         raise ValueError('output_attentions needs attn_implementation="eager": other kernels never form the weights.')
     if model.training and model.config.attention_dropout and torch.is_grad_enabled():
         validation.refuse("Training with attention_dropout", "load with attention_dropout=0.0")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..support import validation
 from ..support.value_checks import Checks
-from .cache import Past
+from .columns import Past
 
 HIDDEN_BELOW = -1e4  # an additive mask hides a key with anything from here down
 

@@ -28,24 +28,13 @@ class Padding:
         )
         token_at = (real.flatten().cumsum(0) - 1).clamp(min=0)[column_at] if packed else column_at
 
-        self._aligned = token_at.view(batch, tokens)
-        self._slots = token_at[row_starts + (columns + pads) % tokens]
-        self._model = self.to_model(aligned_at)
+        self.aligned = token_at.view(batch, tokens)  # where each aligned token is in the model's layout
+        self.order = self.to_model(aligned_at)  # the reverse
         self._columns = token_at[latest_real.clamp(min=0)]
 
     def to_model(self, x: Tensor) -> Tensor:
         """From columns."""
         return x[self.real][None] if self.packed else x
-
-    def align(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1)[self._aligned]
-
-    def to_slots(self, x: Tensor) -> Tensor:
-        """As a cache would hold them: each row's real tokens first."""
-        return x.flatten(0, 1)[self._slots]
-
-    def unalign(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1)[self._model]
 
     def to_columns(self, hidden: Tensor, earlier: Tensor | float) -> Tensor:
         """Padding takes the state of the last real token before it, or `earlier` where the chunk has none."""

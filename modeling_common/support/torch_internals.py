@@ -82,10 +82,24 @@ def map_instances(kind: type[Wrapper], function: Callable[[Wrapper], Any], neste
 # ---- Modules ----
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Its own, or those that were registered for every module."""
-    own = module._forward_hooks or module._forward_pre_hooks
-    return bool(own or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training"}
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """Those that its class or its user set, apart from submodules, parameters and buffers."""
+    return {name: value for name, value in vars(module).items() if name not in MODULE_MACHINERY}
+
+
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, several times sooner than the public iterators give them."""
+    return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+def forward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live dictionaries of its pre-hooks and hooks. Those of None are run for every module."""
+    if module is None:
+        return torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

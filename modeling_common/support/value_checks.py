@@ -1,36 +1,17 @@
-"""Running inside a compiled, exported or recorded graph, where nothing may read a tensor or raise."""
+"""Checks on tensors' values that also work inside a compiled or exported graph, where nothing may raise."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 
-class _ThreadState(threading.local):
-    prechecked = False
-
-
-_state = _ThreadState()
-
-
-@contextmanager
-def prechecked() -> Iterator[None]:
-    """For `generate`'s recorded steps: it has checked up front all that a forward would."""
-    _state.prechecked = True
-    try:
-        yield
-    finally:
-        _state.prechecked = False
-
-
 class Checks:
-    """One forward's conditions on tensor values. Outside a graph a failed one raises; inside, it clears `passed`."""
+    """One call's conditions. Outside a graph a failed one raises; inside, it clears `passed`."""
 
     def __init__(self, device: torch.device) -> None:
         compiling = torch.compiler.is_compiling()
-        self.skipped = not compiling and (_state.prechecked or device.type == "meta")
+        self.skipped = not compiling and device.type == "meta"  # there are no values
         self.in_graph = (
             compiling
             or self.skipped
@@ -39,7 +20,7 @@ class Checks:
         )
         self.passed: Tensor | None = None
 
-    def require(self, condition: Callable[[], Tensor], explain: Callable[[], str]) -> None:
+    def require(self, condition: Callable[[], Tensor], explain: Callable[[], str] = str) -> None:
         if self.skipped:
             return
         holds = condition().all()
@@ -50,3 +31,7 @@ class Checks:
 
     def choose(self, if_passed: Tensor, otherwise: Tensor | float) -> Tensor:
         return if_passed if self.passed is None else torch.where(self.passed, if_passed, otherwise)
+
+    def update(self, buffer: Tensor, new: Tensor) -> None:
+        """Writes to `buffer`, unless a check has failed."""
+        buffer.copy_(self.choose(new, buffer))

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fa_models.modeling_common.kernels import dispatch
-from fa_models.modeling_common.step import cuda_graph, replay
+from fa_models.modeling_common.step import cuda_graph, stepper
 from fa_models.modeling_common.support import torch_internals
 
 aten = torch.ops.aten
@@ -93,7 +93,7 @@ def installed():
     fake_torch = SimpleNamespace(cuda=cuda)
     with (
         mock.patch.object(cuda_graph, "torch", fake_torch),
-        mock.patch.object(replay, "recorder_for", lambda *_: replay.CUDA_GRAPH),
+        mock.patch.object(stepper, "recorder_for", lambda *_: stepper.CUDA_GRAPH),
         mock.patch.object(torch_internals, "clear_cublas_workspaces"),
         mock.patch.object(
             dispatch, "kernels_for", lambda *_: None

@@ -178,7 +178,9 @@ def interrupted(action, line):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_globals.get("__name__", "").endswith((".cache", ".buffers", ".chunk", ".attention")):
+        if not frame.f_globals.get("__name__", "").endswith(
+            (".cache", ".buffers", ".columns", ".forward", ".attention")
+        ):
             return None
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt

@@ -25,6 +25,7 @@ VARIANTS = {
     "mistral": {},
     "phi3": UNEVEN,
     "gemma2": UNEVEN,  # tied
+    "qwen3": {"head_dim": 16},  # a model file from outside the package
 }
 PROMPTS = torch.randint(1, 128, (3, 9), generator=torch.Generator().manual_seed(0))  # past the window of 4
 PROMPTS[0, :2] = torch.tensor([64, 65])  # at the seam between two ranks' vocabularies
@@ -54,6 +55,7 @@ def torchrun(ranks, *arguments, stdin=b""):
 
 
 def load(folder, backend="sdpa", **options):
+    importlib.import_module("examples.qwen3")
     is_half = backend == "flash_attention_2" and options.get("device") == "cuda"
     dtype = torch.float16 if is_half else torch.float32
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation=backend, dtype=dtype, **options)
@@ -99,7 +101,9 @@ def strategies(model, rank):
         "criterion": {"stopping_criteria": [lambda ids, _: ids.shape[1] >= 12 + rank]},
     }
     torch.manual_seed(rank)
-    return {name: generate(model, **options) for name, options in settings.items()}
+    results = {name: generate(model, **options) for name, options in settings.items()}
+    requests = model.generate_batch([PROMPTS[0], PROMPTS[1, :4], PROMPTS[2]], max_sequences=2, do_sample=True)
+    return {**results, "engine": [request.generated_tokens for request in requests.values()]}
 
 
 # ---- The ranks' programs ----
@@ -188,6 +192,7 @@ def assert_split_matches(ranks, whole):
         assert (ranks[0]["logits"] - whole["logits"]).float().norm() <= 0.01 * whole["logits"].float().norm()
 
 
+@pytest.mark.parametrize("family", VARIANTS)
 def test_two_ranks_match_one_process(pair, folders, family):
     for backend in backends_for(family, device_for(2)):
         whole = observe(load(folders[family], backend, device=device_for(2)))
@@ -265,7 +270,7 @@ def test_the_command_writes_answers_once(command, tmp_path):
     assert main([*command, str(whole)]) == 0
     split.write_bytes(b"".join(whole.read_bytes().splitlines(keepends=True)[:2]))
     torchrun(2, "fa_models", *command, split)
-    assert split.read_bytes() == whole.read_bytes()
+    assert sorted(split.read_bytes().splitlines()) == sorted(whole.read_bytes().splitlines())
 
 
 def test_chat_refuses_to_be_split(monkeypatch, capsys):

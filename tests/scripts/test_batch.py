@@ -2,7 +2,9 @@ import json
 import shutil
 
 import pytest
+import torch
 
+from fa_models import AutoModelForCausalLM, AutoTokenizer
 from fa_models.scripts import batch, options
 
 from .messages import assistant, user
@@ -80,17 +82,42 @@ def test_a_long_prompt_does_not_shorten_its_neighbours(run, prompts, answers, re
     assert short == records[0] and 0 < len(long["answer"]) < 6
 
 
+def test_a_seeded_answer_does_not_depend_on_the_batch_size(run, prompts, answers):
+    write(prompts, [REQUESTS[0]] * 3)
+    files = [run("--overwrite", "--temperature", 3, "--seed", 1, "--batch-size", n) and read(answers) for n in (1, 3)]
+    assert files[0] == files[1] and len({record["answer"] for record in files[0]}) == 3
+
+
+def test_a_line_that_fails_is_named_and_the_others_are_answered(run, checkpoint, prompts, answers, records, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.model.embed_tokens.weight.data[AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("~")] = torch.nan
+    model.save_pretrained(folder)
+    write(prompts, [REQUESTS[0], {"prompt": "~"}])
+    status, _, err = run(model=folder)
+    assert status == 1 and "Line 2 has no answer: The logits are not finite" in err and read(answers) == records[:1]
+
+
+def test_a_checkpoint_that_asks_for_beams_gets_them(run, checkpoint, answers, records, expected, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"num_beams": 3}))
+    assert run(model=folder)[0] == 0
+    with_beams = [expected(request.get("messages") or [user(request["prompt"])], num_beams=3) for request in REQUESTS]
+    assert [record["answer"] for record in read(answers)] == with_beams != [record["answer"] for record in records]
+
+
 def test_an_interruption_loses_nothing(run, answers, records, monkeypatch):
-    answer_batch, lines = batch._answer_batch, []
+    answer_all, lines = batch._answer_all, []
 
-    def interrupt_the_second(model, tokenizer, jobs, decoding):
-        if len(lines) == 2 and not answers.with_suffix(".seen").exists():
-            shutil.copy(answers, answers.with_suffix(".seen"))  # what a kill would leave
-            raise KeyboardInterrupt
-        lines.extend(job.line for job in jobs)
-        return answer_batch(model, tokenizer, jobs, decoding)
+    def interrupt_after_two(*arguments):
+        for job, tokens in answer_all(*arguments):
+            if len(lines) == 2 and not answers.with_suffix(".seen").exists():
+                shutil.copy(answers, answers.with_suffix(".seen"))  # what a kill would leave
+                raise KeyboardInterrupt
+            lines.append(job.line)
+            yield job, tokens
 
-    monkeypatch.setattr(batch, "_answer_batch", interrupt_the_second)
+    monkeypatch.setattr(batch, "_answer_all", interrupt_after_two)
     status, _, err = run()
     assert status == 130 and "2 of 5" in err and len(read(answers.with_suffix(".seen"))) == 2
     assert run("--resume")[0] == 0

@@ -9,8 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fa_models.modeling_common.step import replay
-from fa_models.modeling_common.support.value_checks import prechecked
+from fa_models.modeling_common.step import stepper
+from fa_models.modeling_common.step.feeds import Feed, Rectangle, run_rectangle
 from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
 
@@ -145,9 +145,9 @@ def compile_counter(monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile_with(function, backend=counter, **options)
     )
-    replay._compiled.cache_clear()
+    stepper.compiled.cache_clear()
     yield counter
-    replay._compiled.cache_clear()
+    stepper.compiled.cache_clear()
 
 
 @runners.only([FLASH])
@@ -230,16 +230,15 @@ def test_a_step_reads_nothing_on_the_host_and_is_the_same_at_every_position(runn
     model = runner.load("phi3", **tiny.LONGROPE) if family == "longrope" else runner.load(family)
     cache, traces = runner.cache(model, 2), []
     for length in (2, 11, 20):
-        cache.reset()
-        model(**padded(length), past_key_values=cache)
-        ids = torch.full((2, 1), length)
+        feeds = [Feed(slot, length - slot, [length], length > tiny.THRESHOLD, 1, True) for slot in (1, 0)]
+        inputs = Rectangle.of(feeds, model, model.device, names_slots=True)
         with monkeypatch.context() as patch:
             if runner.provider == "package":  # the double reads its lengths on the host, where the kernel doesn't
                 patch.setattr("flash_attn_2_cuda.fwd_kvcache", lambda q, *_: (torch.zeros_like(q), None))
             for name in ("tolist", "numpy", "cpu"):  # on a CPU these reach no operator
                 patch.setattr(torch.Tensor, name, refusing(name))
-            with prechecked(), Operators() as operators:
-                model(ids, past_key_values=cache)
+            with Operators() as operators:
+                run_rectangle(model, cache, inputs, kept=1, bounds=None, in_graph=True)
         traces.append(operators.calls)
 
     assert traces[0] == traces[1] == traces[2]

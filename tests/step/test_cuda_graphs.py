@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fa_models.modeling_common.step import cuda_graph, replay
+from fa_models.modeling_common.step import cuda_graph, stepper
 from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
 
@@ -75,8 +75,8 @@ def test_replay_matches_uncaptured_steps(runner, family, captures):
 def bytes_held(model):
     if model.device.type == "cuda":
         return torch.cuda.memory_allocated()
-    kept = replay._kept.get(model)
-    return sum(buffer.nbytes for buffer in kept.cache.buffers()) if kept else 0
+    model.keeper.put(kept := model.keeper.take())
+    return sum(buffer.nbytes for buffer in kept.cache.buffers()) if kept.cache else 0
 
 
 @runners.only(CAPTURED)
@@ -112,8 +112,12 @@ def test_sampling_works_after_a_failed_capture(runner, captures, monkeypatch):
     expected = model.generate(**call)
     model.release_graph()
 
-    forward = replay.Stepper._forward
-    monkeypatch.setattr(replay.Stepper, "_forward", lambda self, tokens: forward(self, tokens + 0 * int(tokens.max())))
+    def reads_the_device(model, cache, inputs, *rest):
+        return run_rectangle(model, cache, inputs._replace(ids=inputs.ids + 0 * int(inputs.ids.max())), *rest)
+
+    run_rectangle = stepper.run_rectangle
+    monkeypatch.setattr(stepper, "run_rectangle", reads_the_device)
+    monkeypatch.setattr(stepper, "audit", lambda step: (step(), None))  # which would not let it come to a capture
     torch.manual_seed(0)
     with pytest.warns(UserWarning, match="could not be captured"):
         assert torch.equal(model.generate(**call), expected)

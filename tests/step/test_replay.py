@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from fa_models import DynamicCache
-from fa_models.modeling_common.engine import decoder
-from fa_models.modeling_common.generation import loop
-from fa_models.modeling_common.kernels.cpu.tape import Tape
+from fa_models.modeling_common.generation import batch, loop
 from fa_models.modeling_common.layers import Gate, Linear
-from fa_models.modeling_common.step import replay
+from fa_models.modeling_common.step import stepper
+from fa_models.modeling_common.step.cpu_tape import Tape
+from fa_models.modeling_common.step.recordings import Keeper
 from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
 
@@ -45,8 +45,13 @@ def prompt(*lengths):
 
 def unreplayed(model, **call):
     """Leaves what the model has kept as it is."""
-    with mock.patch.object(replay, "recorder_for", lambda *_: None), mock.patch.object(replay, "_kept", {}):
+    with mock.patch.object(stepper, "recorder_for", lambda *_: None), mock.patch.object(model, "keeper", Keeper()):
         return model.generate(**call)
+
+
+def kept(model):
+    model.keeper.put(recordings := model.keeper.take())
+    return recordings
 
 
 def check(model, **call):
@@ -68,7 +73,7 @@ def test_a_graph_gives_the_uncaptured_logits_and_never_overwrites_them(runner, f
     model = runner.load(family)
     call = {**prompt(6, 3), "max_new_tokens": 8, "past_key_values": runner.cache(model, 2), **WITH_LOGITS}
     first = model.generate(**call)
-    assert (graphs.captures, graphs.replays) == (1, 6)  # the prompt and one warm-up step run uncaptured
+    assert (graphs.captures, graphs.replays) == (1, 6)  # the prompt and one audited step run uncaptured
     model.generate(**call | prompt(2, 9))
     assert (graphs.captures, graphs.replays) == (1, 13)
     for row, (tokens, logits) in enumerate(zip(first.sequences.tolist(), torch.stack(first.logits, 1), strict=True)):
@@ -99,8 +104,8 @@ def test_a_cache_that_the_caller_got_is_not_used_again(graphs):
 def test_the_graph_and_its_cache_are_freed_at_once(graphs, how):
     model = SDPA.load("llama")
     model.generate(**prompt(3), max_new_tokens=4)
-    cache = weakref.ref(replay._kept[model].cache)
-    assert len(graphs.alive) == 1 and copy.deepcopy(model) not in replay._kept
+    cache = weakref.ref(kept(model).cache)
+    assert len(graphs.alive) == 1 and not kept(copy.deepcopy(model)).by_shape
     if how == "del":
         del model
     elif how == "to":
@@ -118,7 +123,7 @@ def test_dropping_the_callers_cache_frees_it(uses_graph, request):
     model.generate(**prompt(3), max_new_tokens=4, past_key_values=cache)
     cache = weakref.ref(cache)
     assert cache() is None
-    assert (model in replay._kept) == uses_graph  # a CPU keeps nothing
+    assert bool(kept(model).by_shape) == uses_graph  # a CPU keeps nothing
     check(model, **prompt(4), **WITH_LOGITS)
 
 
@@ -126,13 +131,11 @@ def test_the_stop_flag_is_read_every_few_steps_with_the_same_result(graphs):
     model = SDPA.load("llama")
     call = {**prompt(5, 3), "max_new_tokens": 40, "pad_token_id": 0}
     call["eos_token_id"] = unreplayed(model, **call)[[0, 1], [5 + 10, 5 + 2]].tolist()
-    with mock.patch.object(
-        loop.Progress, "read_is_done", autospec=True, side_effect=loop.Progress.read_is_done
-    ) as reads:
-        result = model.generate(**call, **WITH_LOGITS)
-    steps = len(result.logits)
-    assert steps % loop.GRAPH_STEPS_PER_CHECK and graphs.replays + 2 > steps  # it did run past the end
-    assert reads.call_count == -(-steps // loop.GRAPH_STEPS_PER_CHECK)
+    with mock.patch.object(loop.Loop, "_read", autospec=True, side_effect=loop.Loop._read) as reads:
+        result = model.generate(**call, return_dict_in_generate=True)
+    steps = result.sequences.shape[1] - 5
+    assert steps % loop.GRAPH_STEPS_PER_READ and graphs.replays + 2 > steps  # it did run past the end
+    assert reads.call_count == -(-steps // loop.GRAPH_STEPS_PER_READ)
     assert torch.equal(result.sequences, unreplayed(model, **call))
     assert result.past_key_values.get_seq_length() == result.sequences.shape[1] - 1
 
@@ -142,7 +145,7 @@ def test_the_stop_flag_is_read_every_few_steps_with_the_same_result(graphs):
 
 
 def test_a_growing_cache_is_captured_again(graphs, monkeypatch):
-    monkeypatch.setattr(decoder, "FIRST_GROWTH", 1)
+    monkeypatch.setattr(batch, "FIRST_GROWTH", 1)
     model = SDPA.load("gemma2")
     check(model, **prompt(250, 7), max_new_tokens=14, **WITH_LOGITS)
     assert graphs.captures == 2 and len(graphs.alive) == 1
@@ -219,7 +222,7 @@ def test_threads_generate_at_once_on_one_model(recorded):
 
     with ThreadPoolExecutor(3) as pool:
         actual = list(pool.map(lambda call: model.generate(**call, logits_processor=[in_step]), calls))
-    assert all(map(torch.equal, actual, expected)) and replays() >= 4 * 6
+    assert all(map(torch.equal, actual, expected)) and replays() >= 4 * 5
 
 
 def test_recordings_never_overlap(monkeypatch):
@@ -231,7 +234,7 @@ def test_recordings_never_overlap(monkeypatch):
             overlaps.append(together.wait())
         return Tape(step)
 
-    monkeypatch.setattr(replay, "Tape", record)
+    monkeypatch.setattr(stepper, "Tape", record)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda length: model.generate(**prompt(length), max_new_tokens=3), (3, 4)))
     assert together.broken and not overlaps
@@ -330,7 +333,7 @@ def test_a_weight_that_is_re_pointed_during_a_call_stays_readable(tape_replays):
 
     actual = model.generate(**prompt(4), max_new_tokens=8, logits_processor=[move])
     assert torch.equal(actual, unreplayed(model, **prompt(4), max_new_tokens=8))
-    assert tape_replays.call_count == 6 and storage.expired()
+    assert tape_replays.call_count == 5 and storage.expired()
 
 
 def test_autocast_is_honoured(recorded):

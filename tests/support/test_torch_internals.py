@@ -196,3 +196,25 @@ def test_flash_attention():
     by_head = (tensor.transpose(1, 2).float() for tensor in (query, key, value))
     expected = nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
     torch.testing.assert_close(out.float(), expected, atol=5e-3, rtol=0)
+
+
+def test_attributes():
+    layer = torch.nn.Linear(2, 3)
+    assert torch_internals.attributes(layer) == {"training": True, "in_features": 2, "out_features": 3}
+
+
+def test_own_tensors():
+    norm = torch.nn.BatchNorm1d(2)
+    norm.register_buffer("absent", None)
+    norm.inner = torch.nn.Linear(2, 2)
+    expected = [*norm.parameters(recurse=False), *norm.buffers(recurse=False)]
+    assert list(map(id, torch_internals.own_tensors(norm))) == list(map(id, expected))
+
+
+def test_forward_hooks():
+    layer, everywhere = torch.nn.Identity(), torch.nn.modules.module
+    own, shared = torch_internals.forward_hooks(layer), torch_internals.forward_hooks(None)
+    with layer.register_forward_pre_hook(min), layer.register_forward_hook(max):
+        assert [list(hooks.values()) for hooks in (*own, *shared)] == [[min], [max], [], []]
+    with everywhere.register_module_forward_pre_hook(min), everywhere.register_module_forward_hook(max):
+        assert [list(hooks.values()) for hooks in (*own, *shared)] == [[], [], [min], [max]]

@@ -8,15 +8,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...support.torch_internals import writes_to_an_argument
-from ..dispatch import kernels_for
-from ..tape import DeferringWatcher
-from . import library, ops
-
-READS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+from ..kernels.cpu import library, ops
+from ..kernels.dispatch import kernels_for
+from ..kernels.tape import DeferringWatcher
+from ..support.torch_internals import writes_to_an_argument
+from .audit import reads_values
 
 
 class Tape(DeferringWatcher):
@@ -53,7 +51,7 @@ class Tape(DeferringWatcher):
         return None if kernels_for(left, right) is None else ops.add(left, right)
 
     def run_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is not torch.ops.aten.index.Tensor and READS_THE_HOST.intersection(func.tags):
+        if reads_values(func, args):
             raise RuntimeError(f"{func} depends on a tensor's values, so the step can't be recorded.")
         result = func(*args, **kwargs)
         if writes_to_an_argument(func):

@@ -1,0 +1,231 @@
+"""Continuous batching: requests join and leave the slots of one static cache between steps."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..step.inspection import ChangeDetector, Inspection, has_standard_call
+from ..step.model import LanguageModel
+from ..step.recordings import Recordings
+from ..step.stepper import Stepper, warn_once
+from ..storage.buffers import CacheStorage
+from ..support import validation
+from ..support.transfer import to_device
+from .decoder import Decoder, chunk_limits, logprobs_of, require_rope_serves
+from .request import Job, Request, checked_prompt, refuse_batch_settings
+from .sampling import NO_TOKEN, Processor, Sampler, best_tokens, not_finite
+from .sequence import Sequence
+from .settings import GenerationConfig, resolve_settings
+from .stopping import Criterion, Stopper
+
+
+@contextmanager
+def without_gradients() -> Iterator[None]:
+    """Also leaves inference mode: what one call keeps for the next must work outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Engine:
+    """Runs up to `max_sequences` requests at once, each of up to `max_cache_len` tokens. docs/engine.md describes it.
+
+    A step computes one token for each running request, and up to `prefill_chunk_size` tokens of new prompts.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        max_sequences: int = 8,
+        max_cache_len: int | None = None,
+        *,
+        prefill_chunk_size: int | None = None,
+    ) -> None:
+        if not isinstance(model, LanguageModel):
+            raise TypeError(
+                f"Engine needs a model from fa_models, not a {validation.kind_of(model)}. "
+                "For a peft model, pass its get_base_model(), which has the adapter's layers."
+            )
+        max_cache_len = model.config.max_position_embeddings if max_cache_len is None else max_cache_len
+        chunk_size = chunk_limits(model.device)[0] if prefill_chunk_size is None else prefill_chunk_size
+        validation.require_int("max_sequences", max_sequences)
+        validation.require_int("max_cache_len", max_cache_len)
+        validation.require_int("prefill_chunk_size", chunk_size)
+        self.model, self.max_sequences, self.max_cache_len = model, max_sequences, max_cache_len
+        self._cache, self._recordings, self._chunk_size = CacheStorage(), Recordings(), chunk_size
+        self._cache.allocate(model.config, max_sequences, max_cache_len, model.device, model.dtype)
+        self._free = [Sequence(slot) for slot in range(max_sequences)]  # the longest unused first
+        self._waiting: deque[Job] = deque()
+        self._running: dict[Sequence, Job] = {}  # in order of arrival
+        self._numbers = itertools.count()
+        self._lock, self._is_stepping = threading.RLock(), False
+        self._follow_model()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(
+        self,
+        prompt_ids: Any,
+        generation_config: GenerationConfig | None = None,
+        logits_processor: Iterable[Processor] | None = None,
+        stopping_criteria: Iterable[Criterion] | None = None,
+        *,
+        tokenizer: Any = None,
+        logprobs: bool = False,
+        prompt_logprobs: bool = False,
+        **arguments: Any,
+    ) -> Request:
+        """Queues a prompt, with `generate`'s settings for it alone. A request that can't be served raises here."""
+        model, tokenizer_eos = self.model, getattr(tokenizer, "eos_token_id", None)
+        settings = resolve_settings(model.generation_config, generation_config, arguments, tokenizer_eos)
+        refuse_batch_settings(settings, arguments)
+        prompt = checked_prompt(prompt_ids, model.config.vocab_size)
+        new_tokens = settings.new_token_budget(len(prompt), model.config.max_position_embeddings)
+        if len(prompt) + new_tokens - 1 > self.max_cache_len:
+            raise ValueError(
+                f"{len(prompt)} prompt tokens with {new_tokens} new ones don't fit a max_cache_len of "
+                f"{self.max_cache_len}. Lower max_new_tokens, or shorten the prompt."
+            )
+        require_rope_serves(model, len(prompt), new_tokens)
+        for name, value in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
+        sampler = Sampler(settings, logits_processor or (), model, len(prompt))
+        stopper = Stopper(settings, stopping_criteria or (), tokenizer, model.ranks)
+        for function in (*sampler.processors, *stopper.criteria):
+            if not callable(function):
+                raise TypeError(f"Processors and criteria must be callable, and a {type(function).__name__} is not.")
+        observers = bool(sampler.processors), bool(stopper.criteria), prompt_logprobs
+        model.ranks.require_same((prompt, replace(settings, seed=None), observers))
+        with self._lock:
+            request = Request(f"req_{next(self._numbers)}", prompt)
+            self._waiting.append(Job(request, settings, new_tokens, sampler, stopper, logprobs, prompt_logprobs))
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """Ends a request at once and frees its slot. One that has ended already stays as it is."""
+        with self._lock:
+            if request.is_finished():
+                return
+            if waiting := [job for job in self._waiting if job.request is request]:
+                self._waiting.remove(waiting[0])
+                request.finish_reason = "cancelled"
+            elif running := [sequence for sequence, job in self._running.items() if job.request is request]:
+                self._finish(running[0], "cancelled")
+            else:
+                raise ValueError(f"{request.request_id} belongs to another engine.")
+
+    def step(self) -> list[Request]:
+        """Runs the model once, and returns the requests that got tokens or ended."""
+        with self._lock, without_gradients():
+            if self._is_stepping:
+                raise RuntimeError("A processor or a criterion can't step the engine that is calling it.")
+            if self._detector.has_changed():
+                self._follow_model()
+            try:
+                self._is_stepping = True
+                while self._waiting and self._free:
+                    self._admit(self._waiting.popleft())
+                self._decoder.advance(list(self._running))
+                served = [job.request for sequence, job in self._running.items() if sequence.logits is not None]
+                while ready := [sequence for sequence in self._running if sequence.logits is not None]:
+                    self._choose_tokens(ready)  # again for the sequences whose guesses were right
+                return served
+            finally:
+                self._is_stepping = False
+
+    def _follow_model(self) -> None:
+        model, held = self.model, self._cache.last_hidden
+        if not has_standard_call(model):
+            validation.refuse(
+                "An Engine on a model with a replaced or overridden forward, or with a hook on the model itself,",
+                "its steps never call forward. Use generate, or put the hook on a submodule",
+            )
+        if not self._cache.suits(model.device, model.dtype):
+            raise ValueError(
+                f"The engine's cache has dtype {held.dtype} on device {held.device}, but the model now has "
+                f"{model.dtype} on {model.device}. Move the model back, or make a new Engine."
+            )
+        model.require_unchanged_windows()
+        inspection = Inspection(model)
+        warn_once(model, inspection)
+        stepper = Stepper(model, self._cache, inspection, self._recordings)
+        self._decoder = Decoder(model, self._cache, stepper, (self._chunk_size, self._chunk_size))
+        self._outdated = {*self._free, *self._running}  # another model computed their keys, so no prompt reuses them
+        self._detector = ChangeDetector(model, inspection)
+
+    def _admit(self, job: Job) -> None:
+        prompt = job.request.prompt_ids
+        for sequence in self._outdated.intersection(self._free):
+            sequence.computed = 0
+        self._outdated.difference_update(self._free)
+        sequence = max(self._free, key=lambda free: self._decoder.reusable(free, prompt))
+        sequence.start(prompt, job.new_tokens, job.settings, job.wants_prompt_logprobs)
+        job.request.cached_tokens = self._decoder.reusable(sequence, prompt)
+        if not self.model.attention_backend.follows_lengths:  # it may read past a short row's end, with a weight of 0
+            self._cache.erase(sequence.slot, job.request.cached_tokens, sequence.written)
+            sequence.written = job.request.cached_tokens
+        self._running[sequence] = job
+        self._free.remove(sequence)
+
+    def _choose_tokens(self, ready: list[Sequence]) -> None:
+        """The device is read once for all of them."""
+        logits = {sequence: sequence.logits[None] for sequence in ready if sequence.logits is not None}
+        greedy = [s for s in ready if self._running[s].sampler.takes_the_best(len(s.tokens))]
+        chosen: dict[Sequence, Tensor] = {}
+        if greedy:
+            chosen.update(zip(greedy, best_tokens(torch.cat([logits[s] for s in greedy]).float()), strict=True))
+        for sequence in ready:
+            if sequence not in chosen and (job := self._running.get(sequence)):  # a processor may have cancelled it
+                with self._containing_errors(sequence):
+                    chosen[sequence] = job.sampler.choose(self._ids(sequence), logits[sequence])[0][0]
+        for sequence, token in zip(chosen, torch.stack([*chosen.values()]).tolist() if chosen else (), strict=True):
+            if sequence in self._running:
+                with self._containing_errors(sequence):
+                    self._deliver(sequence, token, logits[sequence])
+
+    def _deliver(self, sequence: Sequence, token: int, logits: Tensor) -> None:
+        job, request = self._running[sequence], self._running[sequence].request
+        if token == NO_TOKEN:
+            raise not_finite()
+        if token >= logits.shape[1]:
+            raise ValueError(f"A processor chose token id {token}, out of range for a vocab_size of {logits.shape[1]}.")
+        if sequence.logprobs:
+            request.prompt_logprobs = torch.cat(sequence.logprobs).tolist()
+        if job.wants_logprobs:
+            request.logprobs += logprobs_of([token], logits).tolist()
+        sequence.logprobs = None
+        sequence.append(token)
+        request.generated_tokens.append(token)
+        is_stopped = bool(job.stopper.criteria) and job.stopper.ask_criteria(self._ids(sequence), None)[0]
+        if is_stopped or job.stopper.is_ended(sequence.tokens):
+            self._finish(sequence, "stop")
+        elif len(sequence.tokens) > sequence.limit:
+            self._finish(sequence, "length")
+
+    def _ids(self, sequence: Sequence) -> Tensor:
+        return to_device([sequence.tokens], self._cache.last_hidden.device)
+
+    @contextmanager
+    def _containing_errors(self, sequence: Sequence) -> Iterator[None]:
+        """One request's error ends that request alone."""
+        request = self._running[sequence].request
+        try:
+            yield
+        except Exception as error:
+            request.error, sequence.computed = error, 0  # its keys may be the cause
+            self._finish(sequence, "error")
+
+    def _finish(self, sequence: Sequence, reason: str) -> None:
+        if (job := self._running.pop(sequence, None)) is not None:
+            job.request.finish_reason = reason
+            sequence.logits, sequence.guesses, sequence.lookup = None, [], None
+            self._free.append(sequence)

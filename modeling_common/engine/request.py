@@ -1,0 +1,75 @@
+"""One prompt in an engine: what its caller sees, and the checks that it passes on the way in."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..support import validation
+from .sampling import Sampler
+from .settings import Settings
+from .stopping import Stopper
+
+OWN_LOGPROBS = "pass logprobs=True, or use generate"
+# name: the alternative
+REFUSED = {
+    "num_beams": "use generate",
+    "num_return_sequences": "add the prompt once for each answer",
+    "compile": "its steps are replayed already",
+    "return_dict_in_generate": "read the request that add returns",
+    "output_scores": OWN_LOGPROBS,
+    "output_logits": OWN_LOGPROBS,
+}
+
+
+@dataclass(eq=False)
+class Request:
+    """The engine fills it in as it goes."""
+
+    request_id: str
+    prompt_ids: list[int]
+    generated_tokens: list[int] = field(default_factory=list)  # with the token that stopped it, if one did
+    finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+    error: Exception | None = None
+    logprobs: list[float] = field(default_factory=list)  # of the generated tokens, if they were asked for
+    prompt_logprobs: list[float] = field(default_factory=list)  # of the prompt's tokens after the first, likewise
+    cached_tokens: int = 0  # of the prompt, which its slot held already
+
+    def is_finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class Job:
+    """The engine's side of a request."""
+
+    request: Request
+    settings: Settings
+    new_tokens: int
+    sampler: Sampler
+    stopper: Stopper
+    wants_logprobs: bool
+    wants_prompt_logprobs: bool
+
+
+def refuse_batch_settings(settings: Settings, arguments: dict[str, Any]) -> None:
+    """A model's own generation config may ask for outputs that a request doesn't have; that changes no token."""
+    for name, alternative in REFUSED.items():
+        is_set = getattr(settings, name) != getattr(Settings, name)
+        if is_set and (name in arguments or name.startswith("num_")):
+            validation.refuse(f"{name} in an Engine", alternative)
+
+
+def checked_prompt(prompt_ids: Any, vocab_size: int) -> list[int]:
+    values = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
+    if isinstance(values, list) and len(values) == 1 and isinstance(values[0], list):
+        values = values[0]  # a tokenizer's batch of one
+    if not isinstance(values, list | tuple | range) or not all(hasattr(value, "__index__") for value in values):
+        raise TypeError(
+            f"A prompt must be one list or tensor of token ids, not {str(prompt_ids)[:60]!r}. Use tokenizer.encode."
+        )
+    ids = [operator.index(value) for value in values]
+    if not ids:
+        raise ValueError("The prompt is empty.")
+    if outside := [token for token in ids if not 0 <= token < vocab_size]:
+        raise ValueError(f"The prompt holds token id {outside[0]}, out of range for a vocab_size of {vocab_size}.")
+    return ids

@@ -1,0 +1,145 @@
+"""`generate`'s padded batch as sequences in a cache. It checks up front all that the steps will need."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..engine.decoder import Decoder, require_rope_serves
+from ..engine.sequence import Sequence
+from ..engine.settings import Settings
+from ..padded.cache import DynamicCache, StaticCache, require_cache
+from ..step.inspection import Inspection, has_standard_forward
+from ..step.model import LanguageModel
+from ..step.stepper import Stepper, warn_once
+from .prompt import Prompt
+from .through_forward import ThroughForward
+
+FIRST_GROWTH = 1024  # new tokens that a growing cache has room for at first
+SIZE_STEP = 256
+
+
+class Batch:
+    def __init__(
+        self, model: LanguageModel, prompt: Prompt, settings: Settings, new_tokens: int, cache: StaticCache | None
+    ) -> None:
+        self.model, self.prompt, self.settings, self.new_tokens = model, prompt, settings, new_tokens
+        self.rows = prompt.batch * (settings.num_beams if settings.num_beams > 1 else settings.num_return_sequences)
+        if settings.prompt_lookup_num_tokens and self.rows > 1:
+            raise ValueError("prompt_lookup_num_tokens needs one prompt, one returned sequence and no beams.")
+        require_rope_serves(model, max(map(len, prompt.tokens)), new_tokens)
+        model.require_unchanged_windows()
+        self.columns = self.fed_columns = prompt.width  # the last token to be appended may never be fed
+        self.last_column = prompt.width + new_tokens - 1  # the last new token is never fed
+        self.is_compiled = settings.compile or not has_standard_forward(model)  # a replaced forward usually is
+        self.is_cache_seen = cache is not None or settings.return_dict_in_generate
+        self.kept = model.keeper.take()
+        self.cache = self._make_cache() if cache is None else require_cache(cache)
+        self.sequences: list[Sequence] = []
+        self.stepper: Stepper | None = None  # None: the steps go through the model's `forward`
+
+    @property
+    def may_drop_rows(self) -> bool:
+        """Other people's code expects the whole batch, and compiled code one number of rows."""
+        return self.stepper is not None and not self.settings.compile
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        cache = self.cache
+        with cache.claim.held():
+            self._open_cache()
+            self._choose_steps()
+            try:
+                yield
+            except FloatingPointError:
+                self.sequences, cache.claim.publish = [], None
+                cache.reset()  # nothing that isn't finite may stay in it
+                raise
+            finally:
+                if self.sequences and self.is_cache_seen and not cache.is_torn:
+                    self._publish()
+        runs_ahead = self.stepper is not None and self.stepper.runs_ahead
+        if not runs_ahead:
+            self.kept.drop()  # a tape is quick to record again, and holds on to the cache
+        self.kept.cache = cache if (runs_ahead or self.is_compiled) and not self.is_cache_seen else None
+        self.model.keeper.put(self.kept)
+
+    def _make_cache(self) -> StaticCache:
+        model, kept, self.kept.cache = self.model, self.kept.cache, None
+        is_static = self.is_compiled or self.settings.cache_implementation not in (None, "dynamic")
+        if isinstance(kept, StaticCache) and kept.suits(model.device, model.dtype):
+            may_grow = isinstance(kept, DynamicCache) and not is_static
+            if len(kept.lengths) >= self.rows and (may_grow or kept.max_cache_len >= self.last_column):
+                kept.reset()  # the weights may have been edited since
+                return kept
+        del kept  # before its replacement is allocated
+        if not is_static:
+            return DynamicCache()
+        size = self.last_column
+        if self.is_compiled:  # each size is compiled anew, so sizes double
+            size = max(size, min(1 << (size - 1).bit_length(), model.config.max_position_embeddings))
+        return StaticCache(model.config, max_cache_len=_round_up(size))
+
+    def _open_cache(self) -> None:
+        """Each row keeps the prefix that its prompt shares with what the cache holds, whatever the padding was."""
+        model, cache = self.model, self.cache
+        if cache.is_torn:  # whatever an interruption spoiled can be computed again
+            cache.reset()
+        cache.admit(model.config, self.rows, model.device, model.dtype, in_graph=False)
+        may_grow = isinstance(cache, DynamicCache) and not self.is_compiled  # growing would compile again
+        cache.reserve(_round_up(min(self.last_column, self.columns + FIRST_GROWTH)) if may_grow else self.last_column)
+        if cache.filled_by not in (None, model.identity):
+            cache.reset()
+        cache.filled_by = model.identity
+        self.sequences = cache.to_sequences(cache.read_rows()[: self.prompt.batch])
+        for sequence, tokens in zip(self.sequences, self.prompt.tokens, strict=True):
+            sequence.start(tokens, self.new_tokens, self.settings)
+        cache.write_rows([[]], self.sequences[:1])  # from here on the sequences know what the slots hold
+
+    def _choose_steps(self) -> None:
+        model, cache, settings = self.model, self.cache, self.settings
+        inspection = Inspection(model)
+        warn_once(model, inspection)
+        if inspection.is_plain:
+            self.stepper = Stepper(model, cache, inspection, self.kept, settings.compile)
+            self.decoder = Decoder(model, cache, self.stepper)
+            cache.claim.publish = self._publish
+            return
+        compiles = settings.compile and not inspection.is_intercepted  # compiled code would miss a later hook
+        steps = ThroughForward(model, cache, self.prompt, self.sequences, settings.prefill_chunk_size, compiles)
+        self.decoder = Decoder(model, cache, steps, (self.last_column, self.last_column * self.rows))
+        for sequence in self.sequences:
+            sequence.chunk_size = None
+
+    def _publish(self) -> None:
+        """Writes the cache's record of columns."""
+        rows = self.prompt.by_column([sequence.tokens for sequence in self.sequences])
+        self.cache.write_rows([row[: self.fed_columns] for row in rows], self.sequences)
+
+    def append(self, tokens: list[int]) -> None:
+        self.fed_columns, self.columns = self.columns, self.columns + 1
+        for sequence, token in zip(self.sequences, tokens, strict=True):
+            sequence.append(min(token, self.model.config.vocab_size - 1))  # a pad id need not be in the vocabulary
+
+    def next_logits(self, rows: list[int] | None = None) -> Tensor:
+        """(rows, vocab), after the tokens so far."""
+        if self.columns > self.cache.max_cache_len:
+            self.cache.reserve(self.columns)
+            if self.stepper is not None:
+                self.stepper.rebind()
+        logits = self.decoder.next_logits(self.sequences if rows is None else [self.sequences[row] for row in rows])
+        self.fed_columns = self.columns
+        return logits
+
+    def reorder(self, rows: list[int]) -> None:
+        """Row i becomes what row `rows[i]` was."""
+        old = list(self.sequences)
+        with self.cache.changing():
+            self.cache.copy_slots(rows, max(sequence.computed for sequence in old))
+            self.sequences[:] = [replace(old[row], slot=i, tokens=list(old[row].tokens)) for i, row in enumerate(rows)]
+
+
+def _round_up(columns: int) -> int:
+    """Few distinct sizes, so that compiled code and recorded graphs fit later calls."""
+    return -(-columns // SIZE_STEP) * SIZE_STEP

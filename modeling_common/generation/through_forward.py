@@ -1,0 +1,76 @@
+"""Steps through the model's `forward`, with the whole padded batch, for when other people's code takes part."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine.decoder import chunk_limits
+from ..engine.sequence import Sequence
+from ..padded.cache import StaticCache
+from ..padded.columns import PADDING
+from ..step.feeds import Feed
+from ..step.model import LanguageModel
+from ..step.stepper import compiled
+from ..support import torch_internals
+from ..support.transfer import to_device
+from .prompt import Prompt
+
+FEWEST_CHUNK_COLUMNS = 32
+
+
+class ThroughForward:
+    """Each run must be given every row, with all that it lacks: the chunks are cut here, by column."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        cache: StaticCache,
+        prompt: Prompt,
+        sequences: list[Sequence],
+        chunk_size: int | None,
+        compiles: bool,
+    ) -> None:
+        self.model, self.cache, self.prompt = model, cache, prompt
+        self.sequences, self.chunk_size = sequences, chunk_size
+        self.decode: Callable[..., Any] = model
+        if compiles:
+            self.decode = functools.partial(compiled(type(model).__call__), model)
+        self.columns: int | None = None  # in the cache's record, once this has written it
+
+    def run(self, feeds: list[Feed], ids: Tensor | None = None) -> list[Tensor]:
+        device = self.model.device
+        rows = self.prompt.by_column([self.sequences[feed.slot].tokens[: feed.start] + feed.tokens for feed in feeds])
+        first = min(_column_of_last(len(feed.tokens), row) for feed, row in zip(feeds, rows, strict=True))
+        if first != self.columns:
+            self.cache.write_rows([row[:first] for row in rows], self.sequences)
+        self.columns = len(rows[0])
+        tokens = to_device([row[first:] for row in rows], device)
+        with torch_internals.more_recompiles():
+            if first >= self.prompt.width and all(feed.is_decoding for feed in feeds):
+                return list(self.decode(input_ids=tokens, past_key_values=self.cache).logits.clone())
+
+            most_columns, most_tokens = chunk_limits(device)
+            size = self.chunk_size or min(most_columns, max(FEWEST_CHUNK_COLUMNS, most_tokens // len(rows)))
+            is_padded = any(PADDING in row for row in self.prompt.rows)
+            tables = to_device([feed.long_table for feed in feeds], device, torch.bool)
+            for chunk in tokens.split(size, dim=1):
+                logits = self.model(
+                    input_ids=chunk.clamp(min=0),
+                    attention_mask=chunk != PADDING if is_padded else None,
+                    past_key_values=self.cache,
+                    logits_to_keep=1,
+                    rope_table=None if self.model.rope.threshold is None else tables,
+                ).logits
+        return list(logits.clone())  # torch's own CUDA graphs overwrite their results
+
+
+def _column_of_last(count: int, row: list[int]) -> int:
+    """Where the row's last `count` real tokens begin."""
+    column = len(row)
+    while count:
+        column -= 1
+        count -= row[column] != PADDING
+    return column

@@ -1,0 +1,187 @@
+"""One `forward`: checks a padded batch, translates it for the step, and translates the results back into columns."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ..backends.interface import Span
+from ..engine.decoder import Decoder
+from ..rope.frequencies import validate_table
+from ..step.inspection import Inspection
+from ..step.model import LanguageModel
+from ..step.stepper import Stepper
+from ..storage.layout import Group, Layout
+from ..support.torch_internals import is_exporting
+from ..support.value_checks import Checks
+from . import masks
+from .cache import StaticCache
+from .columns import OPAQUE, PADDING, Past
+from .inputs import check_position_ids, checked_token_ids
+from .padding import Padding
+
+
+class PaddedCall:
+    """Its methods are called in order. Nothing is written to the cache before `run` has made the last check."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        shape: tuple[int, int],
+        cache: StaticCache | None,
+        wants_hidden_states: bool,
+        wants_attentions: bool,
+    ) -> None:
+        self.model, self.shape, self.cache, self.checks = model, shape, cache, Checks(model.device)
+        self.hidden_states: tuple[Tensor, ...] | None = () if wants_hidden_states else None
+        self.attentions: tuple[Tensor, ...] | None = () if wants_attentions else None
+        self.past: Past | None = None
+        self.padding: Padding | None = None
+        self.long_table: Tensor | None = None  # (batch,)
+        self.is_opaque: Tensor | None = None  # (batch, tokens): at a position of the caller's choosing
+
+    def writing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.cache is None or self.checks.in_graph else self.cache.writing(self.shape[0])
+
+    def read_mask(self, mask: Tensor | None, cache_position: Tensor | None) -> None:
+        model, cache, checks = self.model, self.cache, self.checks
+        if not checks.in_graph:
+            model.require_unchanged_windows()
+        if cache is not None:
+            cache.admit(model.config, self.shape[0], model.device, model.dtype, checks.in_graph)
+            if cache.has_uncomputed_tokens:
+                self._catch_up(cache)
+            self.past = cache.find_past(*self.shape, cache_position, checks)
+        if mask is None:
+            return
+        real = masks.real_tokens(mask, self.shape, self.past, model.config.layer_windows, checks)
+        if cache is None:  # with a cache, the row's tokens may come in another call
+            checks.require(lambda: real.any(1), lambda: "attention_mask hides every token of a row.")
+        if checks.in_graph or not real.all():
+            # Packing changes the shapes that hooks and other people's modules would see.
+            may_pack = cache is not None and not checks.in_graph and self.shape[1] > 1 and self.attentions is None
+            self.padding = Padding(real, packed=may_pack and bool(real.any()) and Inspection(model).is_plain)
+
+    def _catch_up(self, cache: StaticCache) -> None:
+        if self.checks.in_graph:
+            raise ValueError(
+                "generate left tokens of finished rows uncomputed in this cache, and a graph can't compute them. "
+                "Make the first call after generate uncompiled, or reset the cache."
+            )
+        rows = cache.read_rows()
+        sequences = cache.to_sequences(rows)
+        decoder = Decoder(self.model, cache, Stepper(self.model, cache, Inspection(self.model)))
+        with cache.changing():
+            if behind := [sequence for sequence in sequences if sequence.computed < len(sequence.tokens)]:
+                decoder.next_logits(behind)
+            cache.write_rows(rows, sequences)
+
+    def read_positions(
+        self, position_ids: Tensor | None, table: str | Tensor | None, may_be_packed: bool, use_cache: bool | None
+    ) -> None:
+        (batch, tokens), device, rope, padding = self.shape, self.model.device, self.model.rope, self.padding
+        if padding is None:
+            self.counts = torch.full((batch,), tokens, dtype=torch.int32, device=device)
+            positions = torch.arange(tokens, device=device).expand(self.shape)
+        else:
+            self.counts, positions = padding.counts.int(), (padding.seen - 1).clamp(min=0)
+        self.positions = positions if self.past is None else positions + self.past.lengths[:, None]
+        if position_ids is not None:
+            largest_step = (math.inf if use_cache is None else 1) if may_be_packed and self.cache is None else None
+            check_position_ids(position_ids, self.shape, largest_step, self.checks)
+            usual, self.positions = self.positions, position_ids.to(device).expand(self.shape).contiguous()
+            self.is_opaque = self.positions != usual
+        if rope.max_length is not None:
+            self.checks.require(lambda: rope.serves(self._reach()), rope.explain_limit)
+        if rope.threshold is not None:
+            self._choose_table(self.model.config.rope_table if table is None else table)
+
+    def _reach(self) -> Tensor:
+        """(batch,): each row's length as rope counts it."""
+        return (self.positions if self.padding is None else self.positions * self.padding.real).amax(1) + 1
+
+    def _choose_table(self, table: str | Tensor | None) -> None:
+        if isinstance(table, Tensor):  # `generate` chooses for each row, from its whole prompt
+            self.long_table = table
+        else:
+            validate_table(table)
+            self.long_table = self.model.rope.takes_long_table(self._reach(), table)
+        if self.cache is not None and self.past is not None:
+            held = self.cache.long_table[: self.shape[0]]
+            self.long_table = torch.where(self.counts > 0, self.long_table, held)
+            self.model.rope.require_same_table(held, self.long_table, self.past.lengths == 0, self.checks)
+
+    def run(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        """(batch, tokens, hidden) final states. Padding takes those of the last real token before it."""
+        embeddings = self._embed(input_ids, inputs_embeds)
+        chunk = self.model.make_chunk(self._begin(), self.cache)
+        chunk.hidden_states = None if self.hidden_states is None else []
+        chunk.attentions = None if self.attentions is None else []
+        hidden, states = self.model.run_step(embeddings, chunk), chunk.hidden_states
+        if self.padding is not None:
+            earlier = 0 if self.cache is None else self.cache.last_hidden[: self.shape[0], None]
+            hidden = self.padding.to_columns(hidden, earlier)
+            states = states and [self.padding.to_columns(state, 0) for state in states]
+        if states is not None:
+            self.hidden_states = (*states, hidden)
+        if chunk.attentions is not None:
+            self.attentions = tuple(self._by_column(weights, chunk.layout) for weights in chunk.attentions)
+        return hidden
+
+    def _to_model(self, x: Tensor) -> Tensor:
+        return x if self.padding is None else self.padding.to_model(x)
+
+    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        """Whatever lies under the padding is never looked at."""
+        real = None if self.padding is None else self.padding.real
+        if input_ids is not None:
+            input_ids = checked_token_ids(input_ids, real, self.model.config.vocab_size, self.checks)
+            return self.model.model.embed_tokens(self._to_model(input_ids))
+        assert inputs_embeds is not None
+        return self._to_model(inputs_embeds if real is None else inputs_embeds.masked_fill(~real[:, :, None], 0))
+
+    def _begin(self) -> Layout:
+        """Called after the last check. If one failed inside a graph, no row has any real token."""
+        (batch, tokens), cache, padding, checks = self.shape, self.cache, self.padding, self.checks
+        self.ends = counts = checks.choose(self.counts, 0)
+        if cache is not None and self.past is not None:
+            if self.past.has_odd_positions:
+                cache.ignore_positions()
+            if self.past.is_rewound:
+                with self._changing(cache):
+                    cache.rewind(checks.choose(self.past.columns, cache.columns))
+            self.ends = cache.lengths[:batch] + counts
+        bounds = (tokens, tokens) if cache is None and padding is None else None
+        span = Span(self.ends, bounds=bounds, in_graph=checks.in_graph)
+        aligned, order = (None, None) if padding is None else (padding.aligned, padding.order)
+        group = Group(span, tokens, aligned, None if padding is None and checks.passed is None else counts)
+        long_table = None if self.long_table is None else self._to_model(self.long_table[:, None].expand(self.shape))
+        return Layout(self._to_model(self.positions), long_table, [group], order)
+
+    def _by_column(self, weights: Tensor, layout: Layout) -> Tensor:
+        """From (batch, heads, aligned tokens, positions) to (batch, heads, tokens, columns), with zeros for padding."""
+        real = torch.ones_like(self.positions, dtype=torch.bool)
+        if self.padding is not None:
+            real = self.padding.real
+            weights = layout.join([weights.transpose(1, 2)]).transpose(1, 2) * real[:, None, :, None]
+        if self.cache is not None:
+            real = torch.cat((self.cache.tokens[: len(real), : self.cache.get_seq_length()] != PADDING, real), dim=1)
+        positions = (real.cumsum(1) - 1).clamp(min=0)
+        return weights.take_along_dim(positions[:, None, None], dim=3) * real[:, None, None]
+
+    def commit(self, input_ids: Tensor | None, hidden: Tensor) -> None:
+        if self.cache is None:
+            return
+        tokens = torch.full_like(self.positions, OPAQUE, dtype=torch.int64) if input_ids is None else input_ids.long()
+        if self.is_opaque is not None:
+            tokens = tokens.masked_fill(self.is_opaque, OPAQUE)
+        if self.padding is not None:
+            tokens = tokens.masked_fill(~self.padding.real, PADDING)
+        with self._changing(self.cache):
+            self.cache.commit(tokens, self.ends, self.long_table, hidden[:, -1], self.checks)
+        if not is_exporting():
+            self.cache.note_writer(self.model.identity, self.checks.in_graph)
+
+    def _changing(self, cache: StaticCache) -> AbstractContextManager[None]:
+        return nullcontext() if self.checks.in_graph else cache.changing()

@@ -1,0 +1,60 @@
+"""`replayable`: how a model file says that its modules keep no Python state, which no inspection can tell."""
+
+import sys
+from types import FunctionType
+from typing import Any
+
+DECLARATION = "_code_when_declared"
+NO_PART_OF_A_STEP = ("__init__", "extra_repr", "reset_parameters")
+# Other libraries' classes whose source we have read, as (module, name). They count only once they are imported.
+KNOWN_STATELESS = (("peft.tuners.lora.layer", "Linear"),)
+
+
+def replayable(*classes: type) -> None:
+    """Declares that calling these classes' instances depends only on their arguments, weights and plain attributes.
+
+    Their work for one decode step is then recorded and replayed, and sequences may be packed into one row or leave the
+    batch. A subclass is covered too, unless it overrides a method.
+    """
+    for kind in classes:
+        if not isinstance(kind, type):
+            raise TypeError(f"replayable takes classes, not a {type(kind).__name__}.")
+        setattr(kind, DECLARATION, _code_of(kind))
+
+
+def is_declared(kind: type) -> bool:
+    """Whether all the code that an instance runs was declared, and has not been replaced since."""
+    known = [getattr(sys.modules.get(module), name, None) for module, name in KNOWN_STATELESS]
+    for base in kind.__mro__:
+        if DECLARATION in vars(base):
+            if vars(base)[DECLARATION] != _code_of(base):
+                return False
+        elif base in known or base.__module__.startswith("torch.nn.modules."):
+            return _has_original_forward(base)
+        elif any(name == "__call__" or _is_inherited(base, name) for name in _methods_of(base)):
+            return False
+    return True
+
+
+def _methods_of(kind: type) -> dict[str, Any]:
+    members = {name: member for name, member in vars(kind).items() if name not in NO_PART_OF_A_STEP}
+    return {} if kind is object else {n: m for n, m in members.items() if callable(m) or isinstance(m, property)}
+
+
+def _is_inherited(kind: type, name: str) -> bool:
+    return name == "forward" or any(
+        isinstance(vars(base).get(name), FunctionType | property) for base in kind.__mro__[1:]
+    )
+
+
+def _code_of(kind: type) -> list[Any]:
+    """Its methods, and the functions that they call by name: `attend`, for example."""
+    methods = [method for method in _methods_of(kind).values() if isinstance(method, FunctionType)]
+    named = [method.__globals__.get(name) for method in methods for name in method.__code__.co_names]
+    return [*methods, *(function for function in named if isinstance(function, FunctionType))]
+
+
+def _has_original_forward(kind: Any) -> bool:
+    """`functools.wraps` can disguise a patch's name, but not the file that its code comes from."""
+    defined_in = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+    return defined_in.partition(".")[0] == kind.__module__.partition(".")[0]

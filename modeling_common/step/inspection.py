@@ -1,0 +1,97 @@
+"""Whether a model runs only code that was declared `replayable`. Fast paths step aside when it doesn't."""
+
+import operator
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..backends.interface import AttentionSpec
+from ..kernels.dispatch import PLAIN_TYPES
+from ..support import torch_internals
+from ..weights import QuantizedWeight, unwrap
+from .declarations import is_declared
+from .model import LanguageModel
+
+SCALARS = (bool, int, float, str, AttentionSpec)
+
+
+def has_standard_call(model: LanguageModel) -> bool:
+    """Whether a step may be run without calling the model: its `forward` is ours, and it has no hook of its own."""
+    return has_standard_forward(model) and not any(torch_internals.forward_hooks(model))
+
+
+def has_standard_forward(model: LanguageModel) -> bool:
+    kind = type(model)
+    return kind.forward is kind.standard_forward and kind.__call__ is nn.Module.__call__ and not _is_patched(model)
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return "forward" in vars(module) or "logits" in vars(module) or torch_internals.is_compiled_in_place(module)
+
+
+class Inspection:
+    """One look at all of a model's modules."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.modules = list(model.modules())
+        tensors = [tensor for module in self.modules for tensor in torch_internals.own_tensors(module)]
+        self.memory = [part for tensor in tensors for part in unwrap(tensor)]
+        self.undeclared = [kind for kind in dict.fromkeys(map(type, self.modules)) if not is_declared(kind)]
+        self.is_intercepted = any(torch_internals.forward_hooks(None)) or any(map(_is_intercepted, self.modules))
+        # Other libraries' quantised weights run Python of their own in every operator.
+        self.has_foreign_tensors = any(type(tensor) not in (*PLAIN_TYPES, QuantizedWeight) for tensor in tensors)
+        # Plain: nobody can tell how the rows were arranged, or whether the modules were called at all.
+        self.is_plain = (
+            has_standard_call(model)
+            and not (self.undeclared or self.is_intercepted or torch_internals.is_autocasting())
+            and all(type(part) in PLAIN_TYPES for part in self.memory)  # a tensor type that unwraps keeps no state
+        )
+
+    def constants(self) -> Any:
+        """What a recording takes for fixed. The weights' values are not: they are read at each replay."""
+        tensors = [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in self.memory]
+        return tensors, [(type(module), _settings(torch_internals.attributes(module))) for module in self.modules]
+
+
+def _is_intercepted(module: nn.Module) -> bool:
+    """Whether calling it runs someone's function: a hook, an assigned `forward` or a formula for attention."""
+    hooks = [hook for kind in torch_internals.forward_hooks(module) for hook in kind.values()]
+    spec = vars(module).get("spec")
+    has_formula = isinstance(spec, AttentionSpec) and spec.formula is not None
+    return has_formula or _is_patched(module) or not all(is_declared(type(hook)) for hook in hooks)
+
+
+def _settings(value: Any) -> Any:
+    """A copy of the plain data in an attribute, such as a LoRA layer's scales. Other things count by identity."""
+    if value is None or isinstance(value, SCALARS):
+        return value
+    if isinstance(value, dict):
+        return {key: _settings(item) for key, item in value.items()}
+    if isinstance(value, Tensor) and type(value) in PLAIN_TYPES:
+        return value.data_ptr(), value.shape
+    if isinstance(value, list | tuple):
+        return [_settings(item) for item in value]
+    return id(getattr(value, "__func__", value))  # a bound method is a new object each time
+
+
+class ChangeDetector:
+    """Notices, far sooner than a new inspection would, that something in a model was assigned, hooked or moved."""
+
+    def __init__(self, model: LanguageModel, inspection: Inspection) -> None:
+        attributes = [vars(model.config), *map(vars, inspection.modules)]
+        nested = [value for values in attributes for value in values.values() if isinstance(value, dict)]
+        hooks = chain.from_iterable(map(torch_internals.forward_hooks, (None, *inspection.modules)))
+        self._dictionaries = [*attributes, *filter(None, nested), *hooks]
+        self._values = list(self._current())
+        self._tensors = inspection.memory
+        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+
+    def _current(self) -> Iterator[Any]:
+        return chain.from_iterable(map(dict.values, self._dictionaries))
+
+    def has_changed(self) -> bool:
+        values = list(self._current())
+        is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+        return not is_same or [tensor.data_ptr() for tensor in self._tensors] != self._addresses

@@ -1,0 +1,165 @@
+"""A model as the floors below transformers' face see it: its modules, its device and its attention backend."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..attention import Chunk
+from ..backends.interface import AttentionSpec, Backend, Needs
+from ..backends.selection import choose_backend
+from ..config import ModelConfig
+from ..layers import Embedding, Gate, Linear, RMSNorm
+from ..rope.rotation import Rope
+from ..storage.buffers import CacheStorage
+from ..storage.layout import Layout
+from .declarations import replayable
+from .recordings import Keeper
+
+Model = TypeVar("Model", bound="LanguageModel")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Ranks:
+    """The processes that share a model. This is a whole model's: one process, which has nobody to agree with."""
+
+    size = 1
+
+    def first(self, tensor: Tensor) -> Tensor:
+        """The first rank's value of something that may differ between them, such as a random draw."""
+        return tensor
+
+    def require_same(self, call: Any) -> None:
+        """Raises on every rank unless they all pass the same description of what they are about to do."""
+
+
+class LanguageModel(nn.Module):
+    config_class: ClassVar[type[ModelConfig]]
+    standard_forward: ClassVar[Callable[..., Any]]  # the `forward` that does nothing but translate for a step
+    generation_config: Any
+
+    def __init__(self, config: ModelConfig, decoder_class: Callable[[Any], nn.Module]) -> None:
+        super().__init__()
+        if not isinstance(config, self.config_class):
+            kind = f"{type(config).__module__}.{type(config).__name__}"
+            raise TypeError(f"{type(self).__name__} needs a fa_models.{self.config_class.__name__}, not a {kind}.")
+        config.validate()
+        self.config: Any = config
+        self.model: Any = decoder_class(config)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size)
+        self.rope = Rope(config)
+        self.ranks = Ranks()
+        self.identity = _new_identity()
+        self.keeper = Keeper()
+        specs = [value for module in self.modules() for value in vars(module).values() if type(value) is AttentionSpec]
+        self._windows = config.layer_windows
+        self._softcap = next((spec.softcap for spec in specs if spec.softcap), None)
+        self._attn_implementation: str | None = None
+        self._chosen: tuple[torch.device, torch.dtype, Backend] | None = None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)
+
+    def make_chunk(self, layout: Layout, cache: CacheStorage | None) -> Chunk:
+        backend = self.attention_backend  # first: choosing it also takes the rope to where the weights now are
+        rotation = self.rope(layout.positions, layout.long_table)
+        return Chunk(layout, rotation, cache, backend, self.config.num_hidden_layers)
+
+    def run_step(self, embeddings: Tensor, chunk: Chunk) -> Tensor:
+        """The step under `forward`, `generate` and the engine: embeddings to final states. Its callers check."""
+        hidden = self.model(embeddings, chunk)
+        chunk.finish()
+        return hidden
+
+    def require_unchanged_windows(self) -> None:
+        if self.config.layer_windows != self._windows:
+            raise ValueError(
+                "The config's windows or its number of layers changed after the model was built. "
+                "Pass them to from_pretrained."
+            )
+
+    def release_graph(self) -> None:
+        """Frees what the last `generate` kept for the next: its CUDA graphs, and its cache."""
+        self.keeper.take()
+
+    # ---- Attention ----
+
+    @property
+    def attention_backend(self) -> Backend:
+        if self._chosen is None or self._chosen[:2] != (self.device, self.dtype):
+            self.set_attn_implementation(self._attn_implementation)
+        assert self._chosen is not None
+        return self._chosen[2]
+
+    @property
+    def attention_kernel(self) -> str:
+        """The name of what really runs."""
+        return self.attention_backend.name
+
+    def set_attn_implementation(self, attn_implementation: str | None) -> None:
+        backend = choose_backend(attn_implementation, self.attention_needs(self.device, self.dtype))
+        self.rope.place(self.device)  # weights may have been assigned to a model built on the meta device
+        self._attn_implementation, self._chosen = attn_implementation, (self.device, self.dtype, backend)
+
+    def attention_needs(self, device: torch.device, dtype: torch.dtype) -> Needs:
+        group = self.config.num_attention_heads // self.config.num_key_value_heads
+        return Needs(device, dtype, self.config.head_dim, frozenset(self._windows), self._softcap, group)
+
+    @contextmanager
+    def attending_through(self, backend: Backend) -> Iterator[None]:
+        """For a backend that no `attn_implementation` names, such as an exported program's."""
+        chosen, self._chosen = self._chosen, (self.device, self.dtype, backend)
+        try:
+            yield
+        finally:
+            self._chosen = chosen
+
+    # ---- Weights ----
+
+    @property
+    def device(self) -> torch.device:
+        return self._table.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._table.dtype
+
+    @property
+    def _table(self) -> Tensor:
+        embedding = self.model.embed_tokens  # it may be wrapped
+        return embedding.weight if hasattr(embedding, "weight") else next(embedding.parameters())
+
+    @property
+    def name_or_path(self) -> str:
+        return self.config._name_or_path
+
+    def tie_weights(self) -> None:
+        if self.config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def _apply(self: Model, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Model:
+        first_names = {id(weight): name for name, weight in self.named_parameters()}
+        sources = {name: first_names[id(weight)] for name, weight in self.named_parameters(remove_duplicate=False)}
+        super()._apply(fn, recurse)
+        for name, source in sources.items():  # torch unties weights when it has to make new ones
+            if name != source:
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.get_submodule(owner), attribute, self.get_parameter(source))
+        self.release_graph()
+        with suppress(ValueError):  # `.cuda().half()` passes through a state that can't run; using it would raise
+            self.set_attn_implementation(self._attn_implementation)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "identity": _new_identity()})  # a copy's weights may come to differ
+
+
+def _new_identity() -> int:
+    """Tells a cache whose keys it holds."""
+    return int.from_bytes(os.urandom(7), "little")
+
+
+replayable(LanguageModel, Embedding, Gate, Linear, RMSNorm, Rope)

@@ -1,0 +1,208 @@
+"""Runs steps, and replays the decoding ones where that is safe: as a CUDA graph, or from a tape on a CPU."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..storage.buffers import CacheStorage
+from ..support import torch_internals
+from .audit import audit
+from .cpu_tape import Tape
+from .cuda_graph import CudaGraph
+from .feeds import Feed, Rectangle, bounds_of, lie_side_by_side, run_packed, run_rectangle
+from .inspection import Inspection
+from .model import LanguageModel
+from .recordings import Recording, Recordings, Shape
+
+SHORTEST_REACH = 256
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Recorder:
+    record: Callable[[Callable[[], Tensor], torch.device], Recording]  # it also runs the step
+    is_graph: bool  # a CUDA graph runs ahead of the host, hardly notices spare rows, and is worth keeping between calls
+
+    def rows_for(self, rows: int) -> int:
+        """Few distinct numbers of rows: each doubling has one for a graph, and four for a tape."""
+        step = 1 << max(0, (rows - 1).bit_length() - (0 if self.is_graph else 3))
+        return -(-rows // step) * step
+
+
+CUDA_GRAPH = Recorder(CudaGraph, is_graph=True)
+CPU_TAPE = Recorder(lambda step, _: Tape(step), is_graph=False)
+
+# Process-wide, like what it guards: torch allows one capture at a time, and two overlapping dispatch modes would leave
+# one of its global flags set.
+_one_recording = threading.RLock()
+
+
+def recorder_for(model: LanguageModel, inspection: Inspection, compiles: bool) -> Recorder | None:
+    backend = model.attention_backend
+    if not backend.is_recordable:
+        return None
+    if model.device.type == "cuda":
+        return CUDA_GRAPH
+    # A tape gains only where it holds native launches. It can't wait for another rank's sums.
+    is_native = backend.follows_lengths and not (compiles or inspection.has_foreign_tensors)
+    return CPU_TAPE if model.device.type == "cpu" and is_native and model.ranks.size == 1 else None
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True)
+
+
+def warn_once(model: LanguageModel, inspection: Inspection) -> None:
+    """Hooks are there on purpose and go again, but a missing declaration is easy to overlook."""
+    if inspection.undeclared and not model.keeper.has_warned:
+        model.keeper.has_warned = True
+        names = ", ".join(kind.__qualname__ for kind in inspection.undeclared)
+        warnings.warn(
+            f"Decoding is slower, because these classes are not declared free of Python state, or were changed after "
+            f"that: {names}. If they keep none, pass them to fa_models.replayable.",
+            stacklevel=2,
+        )
+
+
+class Stepper:
+    """Steps of one model, as it was when it was inspected, on one cache."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        cache: CacheStorage,
+        inspection: Inspection,
+        recordings: Recordings | None = None,
+        compiles: bool = False,
+    ) -> None:
+        """Without `recordings` to add to, nothing is recorded."""
+        self.model, self.cache, self.device, self.backend = model, cache, model.device, model.attention_backend
+        self.packs, self.compiles = inspection.is_plain, compiles and model.ranks.size == 1
+        self.recordings = recordings or Recordings()
+        self.recorder = None
+        if recordings is not None and inspection.is_plain:
+            self.recorder = recorder_for(model, inspection, self.compiles)
+        if self.recorder is not None:
+            constants = inspection.constants(), self.backend, model.config.to_dict(), self.compiles
+            if constants != self.recordings.constants:
+                self.recordings.drop()
+                self.recordings.constants, self.recordings.is_audited = constants, False
+            # A recording holds addresses. They must stay valid even if a callback or a thread re-points a weight.
+            self._weights = [tensor.untyped_storage() for tensor in inspection.memory]
+            self.rebind()
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether it is worth queuing a step before the last one's tokens have been read."""
+        return self.recorder is not None and self.recorder.is_graph
+
+    def rebind(self) -> None:
+        """Call it when the cache has grown."""
+        buffers = [(buffer.data_ptr(), buffer.shape) for buffer in self.cache.buffers()]
+        if buffers != self.recordings.buffers:
+            self.recordings.drop()
+            self.recordings.buffers = buffers
+
+    def run(self, feeds: list[Feed], ids: Tensor | None = None) -> list[Tensor]:
+        """Each feed's (kept, vocab) logits. `ids`, (rows, 1) on the device, stand in for tokens not yet read."""
+        by_shape: dict[tuple[int, int, bool], list[Feed]] = {}
+        for feed in feeds:
+            by_shape.setdefault((len(feed.tokens), feed.kept, feed.is_decoding), []).append(feed)
+        if len(by_shape) > 1 and self.packs and not all(feed.is_decoding for feed in feeds):
+            return run_packed(self.model, self.cache, feeds)
+        by_slot = {}
+        for alike in by_shape.values():
+            logits = self._decode(alike, ids) if alike[0].is_decoding else self._run_plainly(alike, None)
+            by_slot.update(zip((feed.slot for feed in alike), logits, strict=True))
+        return [by_slot[feed.slot] for feed in feeds]
+
+    def _run_plainly(self, feeds: list[Feed], ids: Tensor | None) -> Tensor:
+        inputs = Rectangle.of(feeds, self.model, self.device, names_slots=not lie_side_by_side(feeds))
+        inputs = inputs if ids is None else inputs._replace(ids=ids)
+        return run_rectangle(self.model, self.cache, inputs, feeds[0].kept, bounds_of(feeds), False, feeds[0].slot)
+
+    def _decode(self, feeds: list[Feed], ids: Tensor | None) -> Tensor:
+        recorder, recordings = self.recorder, self.recordings
+        if self.compiles and not _are_first_slots(feeds):  # only a whole batch is worth compiling
+            return self._run_plainly(feeds, ids)
+        if (
+            recorder is None
+            or recordings.has_failed
+            or torch_internals.is_watched()
+            or torch_internals.is_autocasting()
+        ):
+            if not self.compiles:
+                return self._run_plainly(feeds, ids)
+            shape = self._shape_for(recorder, feeds)
+            return self._step_for(shape, self._inputs(shape, feeds, ids, self.device), compiles=True)()
+
+        shape = recordings.stand_in_for(self._shape_for(recorder, feeds))
+        if (entry := recordings.by_shape.get(shape)) is None:
+            return self._record(recorder, shape, self._inputs(shape, feeds, ids, self.device))[: len(feeds)]
+        inputs, recording = entry
+        for recorded, new in zip(inputs, self._inputs(shape, feeds, ids, HOST), strict=True):
+            if recorded is not None:
+                recorded.copy_(new, non_blocking=True)
+        recording.replay()
+        recordings.use(shape, entry)
+        return recording.output[: len(feeds)].clone()  # the next replay overwrites the original
+
+    def _shape_for(self, recorder: Recorder | None, feeds: list[Feed]) -> Shape:
+        rows, reach = len(feeds), self.cache.capacity
+        if recorder is None or self.compiles:  # each shape is compiled anew, so `generate` keeps its rows
+            return Shape(rows, len(feeds[0].tokens), reach, names_slots=False)
+        rows = recorder.rows_for(rows)
+        if not self.backend.follows_lengths:
+            reach = min(reach, max(SHORTEST_REACH, 1 << (bounds_of(feeds)[1] - 1).bit_length()))
+        # torch's own operators can't address slots, and would copy their keys.
+        is_in_place = rows == len(feeds) and _are_first_slots(feeds)
+        return Shape(rows, len(feeds[0].tokens), reach, not (self.backend.is_differentiable and is_in_place))
+
+    def _inputs(self, shape: Shape, feeds: list[Feed], ids: Tensor | None, device: torch.device) -> Rectangle:
+        """Spare rows repeat the shortest one, so they write what it writes."""
+        spare, shortest = shape.rows - len(feeds), min(range(len(feeds)), key=lambda row: feeds[row].end)
+        inputs = Rectangle.of(feeds + [feeds[shortest]] * spare, self.model, device, shape.names_slots)
+        return inputs if ids is None else inputs._replace(ids=torch.cat((ids, ids[shortest].expand(spare, 1))))
+
+    def _step_for(self, shape: Shape, inputs: Rectangle, compiles: bool) -> Callable[[], Tensor]:
+        run, bounds = (compiled(run_rectangle), None) if compiles else (run_rectangle, (0, shape.reach))
+
+        def step() -> Tensor:
+            with torch_internals.more_recompiles() if compiles else nullcontext():
+                return run(self.model, self.cache, inputs, shape.width, bounds, True)
+
+        return step
+
+    def _record(self, recorder: Recorder, shape: Shape, inputs: Rectangle) -> Tensor:
+        """A model's first decode step is audited in place of being recorded."""
+        recordings, step = self.recordings, self._step_for(shape, inputs, self.compiles)
+        with _one_recording:
+            if not recordings.is_audited:
+                logits, problem = audit(self._step_for(shape, inputs, compiles=False))
+                recordings.is_audited = True
+                if problem is not None:
+                    self._give_up(problem)
+                return logits
+            try:
+                recording = recorder.record(step, self.device)
+            except RuntimeError as error:
+                self._give_up(str(error))
+                return step()
+        recordings.use(shape, (inputs, recording))
+        return recording.output.clone()
+
+    def _give_up(self, reason: str) -> None:
+        self.recordings.has_failed = True
+        warnings.warn(f"The decode step could not be captured, and runs more slowly uncaptured: {reason}", stacklevel=2)
+
+
+def _are_first_slots(feeds: list[Feed]) -> bool:
+    return feeds[0].slot == 0 and lie_side_by_side(feeds)

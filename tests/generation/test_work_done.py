@@ -1,0 +1,169 @@
+"""`generate` computes only what its rows need, and nobody who looks can tell."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fa_models import DynamicCache
+from tests import runners, tiny
+from tests.doubles import cuda_graph as graph_double
+from tests.step import watching
+
+FLASH, SDPA, _ = runners.CPU
+ROWS = [tiny.tokens(length, seed=length) for length in (6, 3, 9, 4)]
+IDS, MASK = tiny.pad(ROWS, "left")
+CALL = {
+    "input_ids": IDS,
+    "attention_mask": MASK,
+    "max_new_tokens": 20,
+    "eos_token_id": [*range(5, 15)],
+    "pad_token_id": 1,
+}
+
+
+def with_every_row(model, **call):
+    """A hook keeps the whole batch in every step."""
+    with model.register_forward_pre_hook(lambda *_: None):
+        return model.generate(**call)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"do_sample": True, "seed": 0}, {"do_sample": True, "seed": 1, "top_k": 0}, {"repetition_penalty": 1.5}],
+    ids=str,
+)
+@pytest.mark.parametrize("way", ["tape", "graph", "unrecorded"])
+def test_finished_rows_leave_the_steps_and_the_tokens_stay_the_same(way, settings):
+    model = (FLASH if way == "tape" else SDPA).load("mistral")
+    with graph_double.installed() if way == "graph" else contextlib.nullcontext(), watching.steps() as steps:
+        sequences = model.generate(**CALL, **settings)
+    assert torch.equal(sequences, with_every_row(model, **CALL, **settings))
+    is_eos = torch.isin(sequences[:, 9:], torch.tensor(CALL["eos_token_id"]))
+    lengths = (is_eos.cumsum(1) - is_eos.long() == 0).sum(1).tolist()
+    lag = 7 if way == "graph" else 0
+    assert min(lengths) + lag < len(steps)
+    for row, length in enumerate(lengths):
+        assert length <= sum(row in step for step in steps) <= length + lag
+
+
+def test_processors_criteria_and_streamers_still_see_the_whole_padded_batch(model):
+    def watch(generate):
+        seen = []
+
+        class Streamer:
+            put, end = staticmethod(lambda tokens: seen.append(tokens.tolist())), staticmethod(lambda: None)
+
+        def processor(ids, scores):
+            seen.append((ids.tolist(), scores.shape, bool(scores.isfinite().all())))
+            return scores + torch.arange(4)[:, None] * (torch.arange(tiny.VOCAB) == 50)
+
+        def criterion(ids, _):
+            seen.append(ids.tolist())
+            return torch.tensor([False, True, False, False])
+
+        generate(**CALL, logits_processor=[processor], stopping_criteria=[criterion], streamer=Streamer)
+        return seen
+
+    with watching.steps() as steps:
+        assert watch(model.generate) == watch(lambda **call: with_every_row(model, **call))
+    assert len(steps) > 5 and not any(1 in step for step in steps[1:])
+
+
+def test_without_a_token_to_fill_with_a_stopped_row_goes_on_as_in_transformers(model):
+    call = {**CALL, "eos_token_id": None, "pad_token_id": None}
+    call["stopping_criteria"] = [lambda *_, **__: torch.tensor([True, False, False, False])]
+    assert torch.equal(model.generate(**call), tiny.oracle("llama").generate(**call))
+
+
+@pytest.mark.parametrize("way", ["tape", "graph"])
+@pytest.mark.parametrize("crop", [0, 2])
+def test_a_forward_continues_finished_rows_after_their_fill_tokens(way, crop):
+    model, cache = (
+        (FLASH if way == "tape" else SDPA).load("phi3"),
+        DynamicCache(),
+    )
+    with graph_double.installed() if way == "graph" else contextlib.nullcontext():
+        sequences = model.generate(**CALL | {"max_new_tokens": 24}, past_key_values=cache)
+    assert cache.has_uncomputed_tokens and cache.get_seq_length() == sequences.shape[1] - 1
+    cache.crop(cache.get_seq_length() - crop)
+    mask = torch.cat((MASK, torch.ones_like(sequences[:, 9:])), dim=1)
+    logits = model(sequences[:, -1 - crop :], mask, past_key_values=cache).logits[:, -1]
+    rows = [row + new for row, new in zip(ROWS, sequences[:, 9:].tolist(), strict=True)]
+    FLASH.assert_close(logits, torch.stack([tiny.reference("phi3", row)[-1] for row in rows]))
+
+
+def test_one_rows_longrope_crossing_recomputes_that_row_alone():
+    ids, mask = tiny.pad([tiny.tokens(3), tiny.tokens(15)], "left")
+    with watching.steps() as steps:
+        FLASH.load("phi3", **tiny.LONGROPE).generate(ids, attention_mask=mask, max_new_tokens=4)
+    assert steps == [{0: 3, 1: 15}, {0: 1, 1: 1}, {0: 1, 1: 17}, {0: 1, 1: 1}]
+
+
+def test_each_row_keeps_its_own_prefix(model):
+    cache = DynamicCache()
+    model.generate(IDS, attention_mask=MASK, max_new_tokens=1, past_key_values=cache)
+    ids, mask = tiny.pad([ROWS[0] + [7, 8], [9, 9, 9], ROWS[2][:4], ROWS[3]], "right")
+    with watching.steps() as steps:
+        model.generate(ids, attention_mask=mask, max_new_tokens=1, past_key_values=cache)
+    assert steps == [{0: 2, 1: 3, 2: 1, 3: 1}]
+
+
+def test_a_callback_can_read_and_copy_the_cache_but_not_change_it(model):
+    cache, lengths, copies = DynamicCache(), [], []
+
+    def look(ids, _):
+        lengths.append(cache.get_seq_length())
+        copies.append(copy.deepcopy(cache))
+        for change in (cache.reset, lambda: model(ids, cache=cache), lambda: model.generate(ids, cache=cache)):
+            with pytest.raises(RuntimeError, match="generate is using this cache"):
+                change()
+        return False
+
+    sequences = model.generate(IDS[2:3], max_new_tokens=3, past_key_values=cache, stopping_criteria=[look])
+    assert lengths == [9, 10, 11]
+    FLASH.assert_close(tiny.feed(model, copies[1], sequences[0, 10:].tolist()), model(sequences).logits[0, 10:])
+
+
+class Reads(TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU."""
+
+    NAMES = ("tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__")
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+        self.count += name in self.NAMES
+        # These two copy a Python list to the device, and wait for that.
+        self.count += name == "new_tensor" or (name == "__getitem__" and isinstance(args[1], list))
+        return func(*args, **(kwargs or {}))
+
+
+class Silent:
+    put = end = staticmethod(lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reads"),
+    [
+        ({}, 4),
+        ({"repetition_penalty": 1.2, "no_repeat_ngram_size": 3, "do_sample": True, "top_k": 0, "top_p": 0.9}, 4),
+        ({"streamer": Silent}, 32),
+        ({"num_beams": 3}, 32),
+    ],
+    ids=["greedy", "sampled", "streamed", "beams"],
+)
+def test_the_device_is_read_once_for_each_delivery_of_tokens(settings, reads):
+    model = SDPA.load("llama")
+
+    def count(new_tokens):
+        with Reads() as mode:
+            model.generate(IDS, attention_mask=MASK, max_new_tokens=new_tokens, **settings)
+        return mode.count
+
+    with graph_double.installed():
+        count(8)
+        assert count(40) - count(8) == reads
