@@ -9,12 +9,15 @@ import statistics
 import subprocess
 import sys
 import time
+import types
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
 
-from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma2Config, MistralConfig, StaticCache
+import fa_models
+from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Engine, Gemma2Config, MistralConfig, StaticCache
 from fa_models.modeling_common.kernels.cpu import library
 from fa_models.scripts.bench.worker import peak_resident_bytes
 
@@ -117,6 +120,58 @@ def ragged():
     compare("ms", settings)
 
 
+def finished():
+    """A batch of 16 in which 15 rows stop at their second token, against one row. Each answer has up to 64 tokens."""
+    model = AutoModelForCausalLM.from_pretrained(SMOL)
+
+    def call_ms(rows):
+        def all_but_the_first(ids, _):
+            return (torch.arange(rows) > 0) & (ids.shape[1] >= 4)
+
+        start = time.perf_counter()
+        model.generate(random_ids(rows, 2), min_new_tokens=64, max_new_tokens=64, stopping_criteria=[all_but_the_first])
+        return 1e3 * (time.perf_counter() - start)
+
+    compare("ms", {"one row": partial(call_ms, 1), "16 rows, of which 15 stop": partial(call_ms, 16)})
+
+
+def fork():
+    """llama.py copied out of the package, with and without its `replayable` line."""
+    text = Path(fa_models.llama.__file__).read_text().replace("from .", "from fa_models.")
+    models = {"built in": AutoModelForCausalLM.from_pretrained(SMOL)}
+    for name, source in (("copy", text), ("copy, undeclared", text.replace("\nreplayable(", "\n# ("))):
+        sys.modules[name] = module = types.ModuleType(name)
+        exec(source, vars(module))
+        models[name] = module.LlamaForCausalLM.from_pretrained(SMOL)
+    compare("ms/token", {name: partial(step_ms, model, random_ids(1, 32), 48) for name, model in models.items()})
+
+
+def engine():
+    """16 prompts of 16 tokens with answers of 4 to 64: eight at a time through the engine, and in padded batches."""
+    model, ids = AutoModelForCausalLM.from_pretrained(SMOL), random_ids(16, 16)
+    lengths = 4 + 4 * torch.randperm(16, generator=torch.Generator().manual_seed(0))
+
+    def through_the_engine():
+        engine = Engine(model, max_sequences=8, max_cache_len=80)
+        for prompt, length in zip(ids, lengths.tolist(), strict=True):
+            engine.add(prompt, min_new_tokens=length, max_new_tokens=length)
+        while engine.is_busy:
+            engine.step()
+
+    def in_batches(size):
+        for prompts, limits in zip(ids.split(size), lengths.split(size), strict=True):
+            criteria = [lambda so_far, _, limits=limits: so_far.shape[1] - 16 >= limits]
+            model.generate(prompts, min_new_tokens=64, max_new_tokens=64, stopping_criteria=criteria)
+
+    def rate(run):
+        start = time.perf_counter()
+        run()
+        return int(lengths.sum()) / (time.perf_counter() - start)
+
+    runs = {"one by one": partial(in_batches, 1), "two batches": partial(in_batches, 8), "engine": through_the_engine}
+    compare("tokens/s", {name: partial(rate, run) for name, run in runs.items()}, repeats=3)
+
+
 def lookup():
     """Prompt lookup on a passage that is repeated with a small edit, and on a question with nothing to copy."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOL), AutoTokenizer.from_pretrained(SMOL)
@@ -167,7 +222,10 @@ def one_prefill(implementation, length):
     print(f"  {implementation}, {length} tokens: {(peak_resident_bytes() - before) / 2**20:.0f} MiB")
 
 
-CHECKS = {check.__name__: check for check in (kernels, reserved, window, ragged, lookup, sampling, cap, memory)}
+CHECKS = {
+    check.__name__: check
+    for check in (kernels, reserved, window, ragged, finished, fork, engine, lookup, sampling, cap, memory)
+}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one-prefill"]:

@@ -200,7 +200,7 @@ def test_flash_attention():
 
 def test_attributes():
     layer = torch.nn.Linear(2, 3)
-    assert torch_internals.attributes(layer) == {"training": True, "in_features": 2, "out_features": 3}
+    assert internals.attributes(layer) == {"training": True, "in_features": 2, "out_features": 3}
 
 
 def test_own_tensors():
@@ -208,12 +208,12 @@ def test_own_tensors():
     norm.register_buffer("absent", None)
     norm.inner = torch.nn.Linear(2, 2)
     expected = [*norm.parameters(recurse=False), *norm.buffers(recurse=False)]
-    assert list(map(id, torch_internals.own_tensors(norm))) == list(map(id, expected))
+    assert list(map(id, internals.own_tensors(norm))) == list(map(id, expected))
 
 
 def test_forward_hooks():
     layer, everywhere = torch.nn.Identity(), torch.nn.modules.module
-    own, shared = torch_internals.forward_hooks(layer), torch_internals.forward_hooks(None)
+    own, shared = internals.forward_hooks(layer), internals.forward_hooks(None)
     with layer.register_forward_pre_hook(min), layer.register_forward_hook(max):
         assert [list(hooks.values()) for hooks in (*own, *shared)] == [[min], [max], [], []]
     with everywhere.register_module_forward_pre_hook(min), everywhere.register_module_forward_hook(max):
