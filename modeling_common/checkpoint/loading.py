@@ -96,5 +96,5 @@ def initialise(model: LanguageModel) -> None:
     for module in model.modules():
         if isinstance(module, Linear | Embedding):
             module.reset_parameters(model.config.initializer_range)
-        elif hasattr(module, "reset_parameters"):  # a norm, or one of torch's layers in a forked model file
-            module.reset_parameters()
+        elif reset := getattr(module, "reset_parameters", None):  # a norm, or one of torch's layers in a fork
+            reset()

@@ -39,7 +39,7 @@ def generate_batch(
     requests = []
     for number, prompt in enumerate(prompt for prompt in prompts for _ in range(settings.num_return_sequences)):
         seed = None if settings.seed is None else settings.seed + number  # or equal prompts would get equal answers
-        own = arguments | {"seed": seed, "num_return_sequences": 1}
+        own: dict[str, Any] = arguments | {"seed": seed, "num_return_sequences": 1}
         requests.append(engine.add(prompt, generation_config, **extras, **own))
     with tqdm(total=len(requests), unit="prompt", disable=not progress_bar) as progress:
         while engine.is_busy:

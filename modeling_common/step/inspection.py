@@ -83,13 +83,13 @@ class ChangeDetector:
         attributes = [vars(model.config), *map(vars, inspection.modules)]
         nested = [value for values in attributes for value in values.values() if isinstance(value, dict)]
         hooks = chain.from_iterable(map(torch_internals.forward_hooks, (None, *inspection.modules)))
-        self._dictionaries = [*attributes, *filter(None, nested), *hooks]
+        self._views = [values.values() for values in (*attributes, *filter(None, nested), *hooks)]  # they stay live
         self._values = list(self._current())
         self._tensors = inspection.memory
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]
 
     def _current(self) -> Iterator[Any]:
-        return chain.from_iterable(map(dict.values, self._dictionaries))
+        return chain.from_iterable(self._views)
 
     def has_changed(self) -> bool:
         values = list(self._current())

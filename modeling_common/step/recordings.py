@@ -9,7 +9,7 @@ from torch import Tensor
 from ..storage.buffers import CacheStorage
 
 MOST_RECORDINGS = 48
-TOKENS_WORTH_A_RECORDING = 32  # recording a step takes about as long as computing this many spare tokens
+TOKENS_WORTH_A_RECORDING = 12  # recording a step takes about as long as computing this many spare tokens
 
 
 class Recording(Protocol):

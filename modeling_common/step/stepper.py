@@ -118,7 +118,7 @@ class Stepper:
             by_shape.setdefault((len(feed.tokens), feed.kept, feed.is_decoding), []).append(feed)
         if len(by_shape) > 1 and self.packs and not all(feed.is_decoding for feed in feeds):
             return run_packed(self.model, self.cache, feeds)
-        by_slot = {}
+        by_slot: dict[int, Tensor] = {}
         for alike in by_shape.values():
             logits = self._decode(alike, ids) if alike[0].is_decoding else self._run_plainly(alike, None)
             by_slot.update(zip((feed.slot for feed in alike), logits, strict=True))

@@ -21,7 +21,7 @@ class Pages:
         mapping = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         flat = torch.frombuffer(mapping, dtype=dtype)
         self._mappings[flat.data_ptr()] = mapping
-        return flat.new_empty(0).set_(flat.untyped_storage(), 0, shape)
+        return flat.resize_(shape)  # not a view, which a compiled graph would update by copying
 
     def clear(self, tensor: Tensor) -> None:
         if (mapping := self._mappings.get(tensor.data_ptr())) is None:
