@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .checkpoint import loading, saving
 from .config import ModelConfig
 from .engine.settings import GenerationConfig
-from .generation.generate import generate
+from .generation.generate import generate, prepare_inputs_for_generation
 from .generation.generate_batch import generate_batch
 from .padded.cache import DynamicCache, StaticCache, require_cache
 from .padded.forward import PaddedCall
@@ -33,6 +33,7 @@ class CausalLM(LanguageModel):
 
     main_input_name = "input_ids"
     accepts_loss_kwargs = False  # read by transformers' Trainer
+    is_gradient_checkpointing = False  # without it peft would hook the embedding, and nothing could be replayed
 
     def __init__(self, config: ModelConfig, decoder_class: Callable[[Any], nn.Module]) -> None:
         super().__init__(config, decoder_class)
@@ -94,6 +95,7 @@ class CausalLM(LanguageModel):
     standard_forward = forward
     generate = generate
     generate_batch = generate_batch
+    prepare_inputs_for_generation = prepare_inputs_for_generation
 
     # ---- Loading and saving ----
 
@@ -124,10 +126,6 @@ class CausalLM(LanguageModel):
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
         return memory_footprint(self, return_buffers)
-
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **inputs: Any) -> dict[str, Any]:
-        """peft reads this method. `generate` never calls it, and refuses a model on which it was replaced."""
-        return {"input_ids": input_ids, **inputs}
 
 
 def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:

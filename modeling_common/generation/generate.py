@@ -82,9 +82,13 @@ def _closing(streamer: Any) -> Iterator[None]:
         streamer.end()
 
 
+def prepare_inputs_for_generation(self: LanguageModel, input_ids: Tensor, **inputs: Any) -> dict[str, Any]:
+    """peft reads this method. `generate` never calls it, and refuses a model on which it was replaced."""
+    return {"input_ids": input_ids, **inputs}
+
+
 def _refuse_prompt_tuning(model: LanguageModel) -> None:
-    method = getattr(model.prepare_inputs_for_generation, "__func__", None)
-    if getattr(method, "__qualname__", None) != "CausalLM.prepare_inputs_for_generation":
+    if getattr(model.prepare_inputs_for_generation, "__func__", None) is not prepare_inputs_for_generation:
         validation.refuse(
             "Replacing prepare_inputs_for_generation, as peft's prompt tuning and prefix tuning do,",
             "use an adapter that changes weights, such as LoRA",

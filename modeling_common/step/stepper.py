@@ -85,7 +85,7 @@ class Stepper:
     ) -> None:
         """Without `recordings` to add to, nothing is recorded."""
         self.model, self.cache, self.device, self.backend = model, cache, model.device, model.attention_backend
-        self.packs, self.compiles = inspection.is_plain, compiles and model.ranks.size == 1
+        self.packs, self.compiles = inspection.is_plain, compiles
         self.recordings = recordings or Recordings()
         self.recorder = None
         if recordings is not None and inspection.is_plain:
@@ -94,7 +94,8 @@ class Stepper:
             constants = inspection.constants(), self.backend, model.config.to_dict(), self.compiles
             if constants != self.recordings.constants:
                 self.recordings.drop()
-                self.recordings.constants, self.recordings.is_audited = constants, False
+                self.recordings.constants = constants
+                self.recordings.is_audited = self.recordings.has_failed = False
             # A recording holds addresses. They must stay valid even if a callback or a thread re-points a weight.
             self._weights = [tensor.untyped_storage() for tensor in inspection.memory]
             self.rebind()
@@ -133,12 +134,8 @@ class Stepper:
         recorder, recordings = self.recorder, self.recordings
         if self.compiles and not _are_first_slots(feeds):  # only a whole batch is worth compiling
             return self._run_plainly(feeds, ids)
-        if (
-            recorder is None
-            or recordings.has_failed
-            or torch_internals.is_watched()
-            or torch_internals.is_autocasting()
-        ):
+        is_watched = torch_internals.is_watched() or torch_internals.is_autocasting()
+        if recorder is None or recordings.has_failed or is_watched:
             if not self.compiles:
                 return self._run_plainly(feeds, ids)
             shape = self._shape_for(recorder, feeds)

@@ -1,11 +1,15 @@
 """Adapters from the real peft package."""
 
+import contextlib
+
 import pytest
 import torch
 
 from fa_models import AutoModelForCausalLM
 from tests import tiny
+from tests.doubles import cuda_graph as graph_double
 from tests.integrations.checks import IDS, assert_generates_as, load, load_in_transformers
+from tests.step import watching
 
 peft = pytest.importorskip("peft")
 
@@ -32,6 +36,40 @@ def test_a_lora_trains_and_generate_uses_it_merged_or_not(family, tmp_path):
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert_generates_as(model.get_base_model(), theirs)
     assert_generates_as(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), theirs)
+
+
+def with_two_loras(model):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    model.add_adapter("other", config)
+    return model.eval()
+
+
+@pytest.mark.filterwarnings("error:Decoding is slower", "error:The decode step")
+@pytest.mark.parametrize("way", ["tape", "graph"])
+def test_a_lora_is_replayed_and_each_switch_takes_effect(way):
+    model, theirs = with_two_loras(load()), with_two_loras(load_in_transformers())
+    model.set_attn_implementation("sdpa" if way == "graph" else None)
+    switches = [
+        lambda lora: None,
+        lambda lora: lora.set_adapter("other"),
+        lambda lora: lora.base_model.model.model.layers[0].self_attn.q_proj.scale_layer(3.0),
+        lambda lora: lora.base_model.disable_adapter_layers(),
+    ]
+    with graph_double.installed() if way == "graph" else contextlib.nullcontext() as graphs:
+        for switch in switches:
+            switch(model), switch(theirs)
+            with watching.tape_replays() as replays:
+                assert_generates_as(model, theirs)
+            assert graphs.replays if graphs else replays.called
+
+
+def test_each_row_keeps_its_own_adapter_when_another_row_ends():
+    model, theirs = with_two_loras(load()), with_two_loras(load_in_transformers())
+    call = {"input_ids": IDS.expand(3, -1), "adapter_names": ["default", "other", "__base__"], "max_new_tokens": 8}
+    call["eos_token_id"] = int(theirs.generate(**call)[0, 13])
+    assert torch.equal(model.generate(**call), theirs.generate(**call))
 
 
 def test_a_lora_on_gemmas_scaled_embeddings(tmp_path):

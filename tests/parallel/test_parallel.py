@@ -151,7 +151,10 @@ def four_ranks(folders, _):
 
 def compiled(folders, _):
     backend = "sdpa" if device_for(2) == "cuda" else "flash_attention_2"
-    return generate(load(folders["gemma2"], backend, tp_plan="auto", device=device_for(2)), compile=True)
+    model = load(folders["gemma2"], backend, tp_plan="auto", device=device_for(2))
+    tokens = generate(model, compile=True)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    return tokens
 
 
 def launch(program, ranks, folders, out):

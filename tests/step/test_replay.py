@@ -336,6 +336,16 @@ def test_a_weight_that_is_re_pointed_during_a_call_stays_readable(tape_replays):
     assert tape_replays.call_count == 5 and storage.expired()
 
 
+def test_dropout_is_not_replayed_until_the_model_leaves_training_mode(recorded):
+    runner, replays = recorded
+    model = runner.load("phi3", resid_pdrop=0.5).train()
+    with pytest.warns(UserWarning, match="draws random numbers"):
+        model.generate(**prompt(4), max_new_tokens=6)
+    assert not replays()
+    check(model.eval(), **prompt(4))
+    assert replays()
+
+
 def test_autocast_is_honoured(recorded):
     runner, replays = recorded
     model = runner.load("llama")
