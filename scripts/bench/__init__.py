@@ -1,10 +1,12 @@
 """Measure speed and memory, beside transformers and llama.cpp if they are installed.
 
   fa-models bench HuggingFaceTB/SmolLM2-135M-Instruct --json results.json
+  fa-models bench path/to/model-Q4_K_M.gguf
   fa-models bench path/to/config.json --workloads 1x512 --engines fa_models:sdpa llama.cpp
 
 Each engine decodes greedily from the same random prompts, on the same weights, precision and threads, in a process of
 its own. They take turns, and a peer's slower settings drop out after two runs. Keep the machine otherwise idle.
+llama.cpp reads a GGUF file as it is. transformers would expand one, and is left out.
 
 An engine's name stands for its usual settings. ENGINE:SETTING picks one:
   fa_models      flash_attention_2, sdpa or eager, each also with +compile
@@ -23,11 +25,14 @@ from typing import Any
 
 import torch
 
+from ...modeling_common.files.gguf_file import is_gguf
+from ...modeling_common.files.source import Source
+from ...modeling_common.weights import is_quantized
 from ..options import positive_int, user_path
 from . import machine
 from .engines import Job
 from .interleaving import run_in_turns
-from .lineup import engine_argument, installed_engines, lineup
+from .lineup import engine_argument, installed_engines, lineup, with_the_same_weights
 from .metrics import OURS, ratios
 from .report import format_report
 
@@ -40,7 +45,7 @@ def workload_argument(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id, a checkpoint folder, or a config file to fill with random weights")
+    add("model", metavar="MODEL", help="a hub id, a checkpoint folder, a GGUF file, or a config file to fill with random weights")
     add("--random-weights", action="store_true", help="take only the config from a hub id or folder")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
     add("--device", help="cpu, cuda, cuda:1... (default: a CUDA device if there is one, else cpu)")
@@ -85,21 +90,24 @@ def benchmark(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     threads = args.threads or torch.get_num_threads()
     torch.set_num_threads(threads)
     hardware = machine.describe(device)
-    names = args.engines or installed_engines()
 
-    random_weights = args.random_weights or user_path(args.model).is_file()
+    random_weights = args.random_weights or (user_path(args.model).is_file() and not is_gguf(user_path(args.model)))
+    gguf_file = None if random_weights else Source(args.model).gguf
     model = load_model(args.model, args.dtype, random_weights)
     config, dtype, weight_bytes = model.config, model.dtype, machine.weight_bytes_read(model)
     dtype_name = str(dtype).removeprefix("torch.")
-    entrants = lineup(names, dtype, device)
+    names = args.engines or installed_engines()
+    names = with_the_same_weights(names, args.engines is not None, gguf_file is not None, is_quantized(model))
+    entrants = lineup(names, dtype, device, is_quantized(model))
     weights = {engine: str(folder) if random_weights else args.model for engine, _ in entrants}
     if random_weights:
         model.save_pretrained(folder)
     if "llama.cpp" in weights:
         from .gguf_file import caveat, write_gguf
 
-        weights["llama.cpp"] = str(folder / "model.gguf")
-        write_gguf(model, folder / "model.gguf")
+        weights["llama.cpp"] = str(gguf_file.path if gguf_file else folder / "model.gguf")
+        if gguf_file is None:
+            write_gguf(model, folder / "model.gguf")
     del model
 
     meter = machine.BandwidthMeter(device)

@@ -13,6 +13,7 @@ import torch
 
 from ...modeling_common.kernels.cpu import library
 from ...modeling_common.kernels.dispatch import kernels_for
+from ...modeling_common.weights import memory_footprint
 
 BUFFER_BYTES = 1 << 30  # far more than the caches
 PASSES = 3
@@ -47,8 +48,8 @@ class BandwidthMeter:
 
 def weight_bytes_read(model: Any) -> int:
     """In one decode step: every weight, but of an untied embedding table only a row, which is left out."""
-    total = sum(parameter.nbytes for parameter in model.parameters())
-    return total if model.config.tie_word_embeddings else total - model.model.embed_tokens.weight.nbytes
+    total = memory_footprint(model, buffers=False)
+    return total if model.config.tie_word_embeddings else total - memory_footprint(model.model.embed_tokens)
 
 
 def cache_bytes_read(config: Any, dtype: torch.dtype, batch: int, prompt_length: int, new_tokens: int) -> float:
