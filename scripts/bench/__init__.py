@@ -45,7 +45,11 @@ def workload_argument(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id, a checkpoint folder, a GGUF file, or a config file to fill with random weights")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a hub id, a checkpoint folder, a GGUF file, or a config file to fill with random weights",
+    )
     add("--random-weights", action="store_true", help="take only the config from a hub id or folder")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
     add("--device", help="cpu, cuda, cuda:1... (default: a CUDA device if there is one, else cpu)")

@@ -5,11 +5,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from fa_models import AutoConfig, AutoModelForCausalLM
 from fa_models.scripts.bench import machine
 from fa_models.scripts.bench.engines import Job
 from fa_models.scripts.bench.interleaving import run_in_turns
+from fa_models.scripts.bench.lineup import with_the_same_weights
 from fa_models.scripts.main import main
 
 
@@ -17,10 +19,10 @@ from fa_models.scripts.main import main
 def bench(config_file, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "BUFFER_BYTES", 1 << 22)
 
-    def run(*engines):
+    def run(*engines, model=None):
         flags = ["--workloads", "2x9", "--new-tokens", "4", "--repeats", "2", "--threads", "1", "--device", "cpu"]
         output = tmp_path / "results.json"
-        assert main(["bench", str(config_file()), *flags, "--json", str(output), "--engines", *engines]) == 0
+        assert main(["bench", str(model or config_file()), *flags, "--json", str(output), "--engines", *engines]) == 0
         return json.loads(output.read_text())
 
     return run
@@ -50,6 +52,34 @@ def test_llama_cpp_is_not_charged_for_torch(bench):
     pytest.importorskip("gguf")
     ours, peer = bench("fa_models:eager", "llama.cpp:plain-f32-512")["workloads"][0]["results"]
     assert peer["metrics"]["peak_memory"]["median"] < ours["metrics"]["peak_memory"]["median"] / 2
+
+
+@pytest.mark.slow
+def test_a_gguf_file_runs_as_it_is_on_both_sides(bench, config_file, tmp_path, monkeypatch):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    gguf_file = pytest.importorskip("fa_models.scripts.bench.gguf_file")
+    config = AutoConfig.from_pretrained(config_file(tie_word_embeddings=True))
+    model, floats, quantized = AutoModelForCausalLM.from_config(config), tmp_path / "f32.gguf", tmp_path / "q8_0.gguf"
+    gguf_file.write_gguf(model, floats)
+    recipe = llama_cpp.llama_model_quantize_default_params()
+    recipe.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+    assert llama_cpp.llama_model_quantize(bytes(floats), bytes(quantized), recipe) == 0
+
+    monkeypatch.setattr(gguf_file, "write_gguf", None)  # no other file may be made
+    report = bench("fa_models:eager", "llama.cpp:plain-f16-512", model=quantized)
+    (workload,) = report["workloads"]
+    assert not report["random_weights"] and [result["error"] for result in workload["results"]] == [None, None]
+    weights = sum(weight.numel() * (34 / 32 if weight.dim() == 2 else 4) for weight in model.parameters())
+    cache = machine.cache_bytes_read(config, getattr(torch, report["dtype"]), 2, 9, 4)
+    assert workload["step_bytes"] == pytest.approx(weights + cache, rel=0.01)
+
+
+def test_a_peer_that_would_expand_the_weights_is_left_out_or_refused():
+    names = ["fa_models", "llama.cpp", "transformers:static"]
+    assert with_the_same_weights(names, were_asked_for=False, is_gguf=True, is_quantized=True) == names[:2]
+    assert with_the_same_weights(names, were_asked_for=False, is_gguf=False, is_quantized=True) == names[:1]
+    with pytest.raises(ValueError, match="transformers:static can't run a GGUF file"):
+        with_the_same_weights(names, were_asked_for=True, is_gguf=True, is_quantized=True)
 
 
 def test_a_failing_engine_is_named_and_the_budget_ends_the_repeats(config_file, tmp_path):

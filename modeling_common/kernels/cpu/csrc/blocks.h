@@ -19,7 +19,7 @@ template <int BLOCK_SIZE, int BLOCK_BYTES> struct Blocks {
 
     // The field at this offset in GGUF's block.
     INLINE Bits field(int offset) const { return read<Bits>(chunk + offset * GROUP_ROWS + first_row * 4); }
-    INLINE Vec lone_float16(int offset) const { return load((const Float16*)(chunk + offset * GROUP_ROWS) + first_row); }
+    INLINE Vec lone_float16(int offset) const { return load((Float16*)(chunk + offset * GROUP_ROWS) + first_row); }
 };
 
 // Moves COUNT bits of every byte from one place in it to another, and clears the rest.
@@ -48,7 +48,7 @@ struct Q5_0Blocks : SmallBlocks<22> {
     }
 };
 
-// Whole bytes would overflow a 16-bit sum at once. There they go as two planes of 4 bits, the second worth 16 times more.
+// Whole bytes would overflow a 16-bit sum at once. There they go as two planes, the low and the high 4 bits.
 struct Q8_0Blocks : SmallBlocks<34> {
     static constexpr int PLANES = HAS_DOT ? 1 : 2, BITS = 8 / PLANES;
 #ifdef FA_SDOT

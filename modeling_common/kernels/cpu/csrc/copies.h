@@ -6,7 +6,8 @@ struct QuantizedKernel {
     void (*run)(const QuantizedLinear& op, Dtype dtype, const Team& team);
 };
 
-extern const QuantizedKernel quantized_portable, quantized_avx2, quantized_avx512, quantized_avx512_vnni, quantized_sdot;
+extern const QuantizedKernel quantized_portable, quantized_avx2, quantized_avx512, quantized_avx512_vnni,
+    quantized_sdot;
 
 using Run = Status(const Launch* launches, Index count, const QuantizedKernel& quantized, int threads);
 

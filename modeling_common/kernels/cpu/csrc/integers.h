@@ -1,4 +1,4 @@
-// Products of bytes. A lane holds four codes of a weight's row, which are unsigned, or four of a token's, which are not.
+// Products of bytes. A lane holds four unsigned codes of a weight's row, or four signed ones of a token.
 //
 //   add_dot(partial, codes, inputs)   adds each lane's four products to a partial sum
 //   times(partial, factor(...))       that sum in 32 bits, times a number or times one signed byte of each lane
@@ -47,7 +47,9 @@ INLINE Halves add_pairs(Bits codes, Ints inputs) {
     Halves even = (Halves)((Bits)inputs << 8) >> 8, odd = (Halves)inputs >> 8;
     return ((Halves)codes & 0xff) * even + ((Halves)codes >> 8) * odd;
 }
-INLINE Ints times(Ints partial, Ints factor) { return (((Ints)((Bits)partial << 16) >> 16) + (partial >> 16)) * factor; }
+INLINE Ints times(Ints partial, Ints factor) {
+    return (((Ints)((Bits)partial << 16) >> 16) + (partial >> 16)) * factor;
+}
 INLINE Ints factor(Bits bytes, int index) { return signed_byte(bytes, index); }
 #endif
 INLINE Ints add_dot(Ints partial, Bits codes, Ints inputs) {

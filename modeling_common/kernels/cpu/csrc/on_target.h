@@ -2,6 +2,12 @@
 #pragma once
 #include "system.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
 #define PRAGMA_TEXT(text) _Pragma(#text)
 #define PRAGMA(text) PRAGMA_TEXT(text)  // expands FA_TARGET, which a plain #pragma would not
 

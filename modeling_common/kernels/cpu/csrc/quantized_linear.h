@@ -16,7 +16,7 @@ namespace {
 constexpr int GROUP_VECTORS = GROUP_ROWS / LANES;
 constexpr int TILE_GROUPS = LANES == 16 ? 2 : 1, TILE_VECTORS = TILE_GROUPS * GROUP_VECTORS, TILE_TOKENS = 4;
 constexpr Index BLOCK_TOKENS = 64;  // rounded together. They stay in the second-level cache while the weight goes by
-constexpr Index STREAMS = 2, FETCH_DISTANCE = 3072;
+constexpr Index STREAMS = 2, FETCH_DISTANCE = 2304;  // in bytes
 
 Needs needs(const QuantizedLinear& op) {
     return {min(op.tokens, BLOCK_TOKENS) * ceil_div(op.inputs, CHUNK) * Index(sizeof(Rounded) / sizeof(float)), 0};
@@ -71,9 +71,8 @@ template <int COUNT> struct Fetcher {
 
     INLINE void operator()() {
         UNROLL for (int s = 0; s < COUNT; s++) {
-            Index i = 0;
-            do __builtin_prefetch(next[s] + i, 0, 2);
-            while ((i += 64) < step);
+            __builtin_prefetch(next[s]);
+            for (Index i = 64; i < step; i += 64) __builtin_prefetch(next[s] + i);
             next[s] += step;
         }
     }
@@ -119,7 +118,8 @@ template <class F> void multiply_tokens(const Product& product, Range groups) {
             }
             const Rounded* x = product.x + chunk * tokens;
             Index t = 0;
-            for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) add_chunk<F, TILE_TOKENS>(sums + t, rows, x + t, runs, fetcher);
+            for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS)
+                add_chunk<F, TILE_TOKENS>(sums + t, rows, x + t, runs, fetcher);
             NO_UNROLL for (; t < tokens; t++) add_chunk<F, 1>(sums + t, rows, x + t, runs, fetcher);
         }
         for (Index s = 0, group = first; s < TILE_GROUPS && group < groups.end; s++, group += length)
@@ -139,11 +139,9 @@ template <class F> void multiply(const QuantizedLinear& op, Dtype dtype, const T
             round_chunk<F>(floats, product.columns(i / product.tokens), product.x[i]);
         }
         team.barrier();
-        // Long streams suit memory. When arithmetic is the limit, small tasks let a fast core take more of them.
-        Index tasks = team.size * (product.tokens <= 16 ? 1 : 16);
-        Index task_groups = round_up(ceil_div(product.groups(), tasks), TILE_GROUPS);
-        for (Index begin; (begin = team.take_task() * task_groups) < product.groups();) {
-            Range groups{begin, min(begin + task_groups, product.groups())};
+        // Parts are whole pairs of groups, which fill the streams and the tiles.
+        for (Range pairs; team.take_part(ceil_div(product.groups(), 2), pairs);) {
+            Range groups{2 * pairs.begin, min(2 * pairs.end, product.groups())};
             product.tokens == 1 ? multiply_one_token<F>(product, groups) : multiply_tokens<F>(product, groups);
         }
     }

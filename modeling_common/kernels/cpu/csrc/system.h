@@ -8,11 +8,6 @@
 
 #include <type_traits>
 #include <utility>
-#ifdef __x86_64__
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
 
 #include "launch.h"
 #include "team.h"

@@ -27,13 +27,25 @@ struct Team {
         for (Index spins = 0; __atomic_load_n(&meeting->round, __ATOMIC_ACQUIRE) == round; spins++) {
             if (spins > 1000) sched_yield();  // whoever is late may be waiting for this core
 #ifdef __x86_64__
-            _mm_pause();
+            __builtin_ia32_pause();
 #endif
         }
     }
 
     // 0, 1, 2... across the team, starting again after each barrier.
     Index take_task() const { return __atomic_fetch_add(&meeting->next_task, 1, __ATOMIC_RELAXED); }
+
+    // The next part of `count` things, or none. The parts start large, which suits memory, and end small, so that
+    // the threads finish together even if one is slower.
+    bool take_part(Index count, Range& part) const {
+        constexpr Index HALVINGS = 4;
+        Index task = take_task(), round = task / size, each = (count + size - 1) / size;
+        if (round > HALVINGS) return false;
+        Index left = each >> round, length = round < HALVINGS ? left - left / 2 : left;
+        part.begin = (each - left) * size + task % size * length;
+        part.end = part.begin + length < count ? part.begin + length : count;
+        return part.begin < part.end;
+    }
 
     Range share(Index count) const { return {count * thread / size, count * (thread + 1) / size}; }
 };
