@@ -35,6 +35,7 @@ def parts(pytest_arguments: list[str]) -> list[Part]:
     found = sorted({f"tests/{path.relative_to(ROOT / 'tests').parts[0]}" for path in ROOT.glob("tests/**/test_*.py")})
     tests = [*first, *(path for path in found if path not in first)]
     options = ["-m", "gpu and not slow", "--tb=short", "-rfEs", "--durations=10", "--disable-warnings"]
+    options += ["--continue-on-collection-errors"]
     if importlib.util.find_spec("xdist"):  # small batches keep the workers close to the order above
         options += ["-n", "logical", f"--maxprocesses={MOST_WORKERS}", "--maxschedchunk=4"]
     return [
