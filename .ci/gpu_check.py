@@ -19,7 +19,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 MOST_TELLING = ("kernels", "backends", "models", "step", "engine", "generation")  # folders of tests/, in this order
 MOST_WORKERS = 8  # each holds a CUDA context of its own
-GRACE_SECONDS = 10  # for an interrupted part to say how far it came
+GRACE_SECONDS = 12  # for an interrupted part to say how far it came
 PACKAGES = ("torch", "triton", "flash-attn", "numpy", "transformers", "peft", "torchao", "pytest", "pytest-xdist")
 
 
@@ -71,7 +71,7 @@ def run(part: Part, report: Path, variables: dict[str, str]) -> str:
         status = process.wait(part.seconds)
         return f"failed with status {status}" if status else "passed"
     except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)  # pytest then prints the failures so far
+        os.killpg(process.pid, signal.SIGINT)  # like Ctrl-C, after which pytest prints the failures so far
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)
         return "ran out of time"
@@ -101,4 +101,5 @@ def check(report: Path, chosen: list[Part]) -> bool:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would the parts
     sys.exit(0 if check(Path(sys.argv[1]), parts(sys.argv[2:])) else 1)
