@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -101,8 +102,8 @@ class CausalLM(LanguageModel):
 
     @classmethod
     def from_pretrained(cls: type[Model], name_or_path: str | os.PathLike[str], **options: Any) -> Model:
-        """Loads a safetensors checkpoint from a hub id or a folder. docs/models.md lists the options."""
-        return loading.from_pretrained(cls, name_or_path, options)
+        """Loads a checkpoint from a hub id, a folder or a GGUF file. docs/models.md lists the options."""
+        return loading.from_pretrained(cls, name_or_path, options, _pop_splitter(options))
 
     @classmethod
     def from_config(cls: type[Model], config: ModelConfig, **options: Any) -> Model:
@@ -126,6 +127,22 @@ class CausalLM(LanguageModel):
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
         return memory_footprint(self, return_buffers)
+
+
+def _pop_splitter(options: dict[str, Any]) -> loading.Splitter | None:
+    """How to split the model, if there are several processes. Leaves this one's device in `options`."""
+    tp_plan, mesh = options.pop("tp_plan", None), options.pop("device_mesh", None)
+    if tp_plan is None and mesh is None:
+        return None
+    from .parallel.connection import connect
+    from .parallel.splitting import require_divisible, split
+
+    device = aliases.either(device=options.pop("device", None), device_map=options.pop("device_map", None))
+    ranks = connect(device, tp_plan, mesh)
+    options["device"] = ranks.device
+    if ranks.size == 1:
+        return None
+    return loading.Splitter(partial(require_divisible, ranks=ranks), partial(split, ranks=ranks))
 
 
 def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:

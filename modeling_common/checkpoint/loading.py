@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -17,14 +17,19 @@ from ..step.model import LanguageModel
 from ..support import aliases, validation
 from . import quantizing, weights
 
-if TYPE_CHECKING:
-    from ..parallel.ranks import ProcessRanks
-
 Model = TypeVar("Model", bound=LanguageModel)
 
 
-def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Model:
-    ranks = _pop_ranks(options)
+class Splitter(NamedTuple):
+    """How to load only this process's share of a model."""
+
+    check: Callable[[ModelConfig], None]  # raises if such a model can't be shared
+    split: Callable[[LanguageModel], weights.ReadShare]  # cuts a model on the meta device down to the share
+
+
+def from_pretrained(
+    model_class: type[Model], name_or_path: str | os.PathLike[str], options: dict[str, Any], splitter: Splitter | None
+) -> Model:
     device, dtype, implementation = aliases.pop_placement(options)
     config = options.pop("config", None)
     implementation = implementation or getattr(config, "_attn_implementation", None)
@@ -33,15 +38,13 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
     values = config_in(source, model_class.config_class.model_type) if config is None else config.to_dict()
     config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
     model = skeleton(model_class, config)
-    if ranks:
-        from ..parallel.splitting import require_divisible, split
-
-        require_divisible(config, ranks)
+    if splitter:
+        splitter.check(config)
     if known_dtype := dtype or config.dtype:  # refuse an impossible choice before any download
         choose_backend(implementation, model.attention_needs(device, known_dtype))
 
     stored = weights.match_tensors(model, weights.list_tensors(source))
-    if ranks and (quantize or quantizing.is_stored_quantized(stored)):
+    if splitter and (quantize or quantizing.is_stored_quantized(stored)):
         validation.refuse("Tensor parallelism of a quantised model", "use one device, or the unquantised checkpoint")
     formats = quantizing.choose_formats(model, stored, quantize)
     trained_in = config.dtype or (None if source.gguf else FLOATS.get(stored[weights.EMBEDDING].kind))
@@ -55,22 +58,9 @@ def from_pretrained(model_class: type[Model], name_or_path: str | os.PathLike[st
         )
     model.generation_config = GenerationConfig.from_checkpoint(source.read_json("generation_config.json"), config)
     with torch.inference_mode(False):
-        weights.read_weights(model, stored, formats, device, dtype, split(model, ranks) if ranks else None)
+        weights.read_weights(model, stored, formats, device, dtype, splitter.split(model) if splitter else None)
     model.set_attn_implementation(implementation)
-    return model.eval().requires_grad_(ranks is None)
-
-
-def _pop_ranks(options: dict[str, Any]) -> "ProcessRanks | None":
-    """The processes to split the model over, if there are several. Leaves this one's device in `options`."""
-    tp_plan, mesh = options.pop("tp_plan", None), options.pop("device_mesh", None)
-    if tp_plan is None and mesh is None:
-        return None
-    from ..parallel.connection import connect
-
-    device = aliases.either(device=options.pop("device", None), device_map=options.pop("device_map", None))
-    ranks = connect(device, tp_plan, mesh)
-    options["device"] = ranks.device
-    return ranks if ranks.size > 1 else None
+    return model.eval().requires_grad_(splitter is None)
 
 
 def from_config(model_class: type[Model], config: ModelConfig, options: dict[str, Any]) -> Model:
