@@ -17,6 +17,7 @@ import pytest
 from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from fa_models.scripts.main import build_parser
 from tests import smollm
+from tests.text.vocabularies import byte_level
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -80,6 +81,12 @@ def test_examples_run(page, blocks, tmp_path, monkeypatch, request):
             pytest.importorskip(package)
     if "my-model" in code:
         (tmp_path / "my-model").symlink_to(request.getfixturevalue("my_model"))
+    if "my-model.gguf" in code:
+        from tests.gguf_files import original, vocabulary, write
+
+        tokenizer = byte_level()
+        model = original("llama", vocab_size=tokenizer.get_vocab_size())
+        write(tmp_path / "my-model.gguf", model, "Q4_0", vocabulary(tokenizer))
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT)  # for examples/
     namespace = {"__name__": "__main__"}
