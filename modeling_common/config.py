@@ -93,7 +93,7 @@ class ModelConfig:
 
     @property
     def local_kv_heads(self) -> int:
-        """Those that this process computes and caches."""
+        """How many KV heads this process computes and caches."""
         return self.num_key_value_heads // self._tensor_parallel_size
 
     @property
@@ -168,7 +168,7 @@ class ModelConfig:
         return cls.from_dict(read_config(name_or_path, options, cls.model_type), **options)
 
     def to_dict(self) -> dict[str, Any]:
-        """In the spelling that transformers 4.x and 5.x both read."""
+        """The fields, in the spelling that transformers 4.x and 5.x both read."""
         values = {name: copy.deepcopy(value) for name, value in vars(self).items() if not name.startswith("_")}
         values["dtype"] = values["torch_dtype"] = self.dtype and str(self.dtype).removeprefix("torch.")
         for name in ("rope_table", "layer_types"):  # transformers takes the mere presence of layer_types to matter
@@ -177,7 +177,7 @@ class ModelConfig:
         return {"model_type": self.model_type, **values}
 
     def get_text_config(self: Config, **_: Any) -> Config:
-        """peft asks for it, since a multimodal config nests one."""
+        """peft calls this to find the text model's config inside a multimodal one."""
         return self
 
     def to_json_string(self) -> str:

@@ -75,7 +75,9 @@ def _sizes(config):
 def write_raw(path, architecture="llama", metadata=None, tensors=None, **writer_options):
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     for key, value in (metadata or {}).items():
-        if value is not None:
+        if type(value) is int and value >= 0:  # llama.cpp insists on unsigned sizes and ids
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in (tensors or {}).items():
         if tensor is not None:

@@ -12,6 +12,7 @@ from ..files.gguf_file import FLOATS
 from ..files.source import Source
 from ..step.model import EMBEDDING, HEAD, LanguageModel
 from ..support import aliases
+from ..support.torch_internals import mark_as_parameter
 from ..weights import Format, QuantizedWeight
 from ..weights.formats.format import pieces
 from ..weights.memory import allocate
@@ -93,7 +94,8 @@ def read_weights(
             )
             model.config.tie_word_embeddings = False
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
+        parameter = mark_as_parameter(weight) if name in formats else nn.Parameter(weight)
+        setattr(model.get_submodule(owner), attribute, parameter)
     model.tie_weights()
 
 

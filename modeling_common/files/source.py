@@ -41,10 +41,10 @@ class Source:
         **hub_options: Any,
     ) -> None:
         self.name = self.location = os.fspath(name_or_path)  # the location is the folder or the repository
-        self.gguf_filename = None if gguf_file is None else os.fspath(gguf_file)
+        self.gguf_filename = None if gguf_file is None else os.path.expanduser(gguf_file)
         if self.gguf_filename is not None:
-            self.name = os.path.join(self.location, os.path.expanduser(self.gguf_filename))
-        if self.gguf_filename is None or not self.name.startswith(self.location):  # or gguf_file is a whole path
+            self.name = os.path.join(self.location, self.gguf_filename)
+        if self.gguf_filename is None or os.path.isabs(self.gguf_filename):
             self.location, self.gguf_filename = _split_off_gguf(self.name)
         self.subfolder = subfolder or ""
         self.hub_options = hub_options
@@ -85,7 +85,7 @@ class Source:
         except errors.LocalEntryNotFoundError as error:
             if self._cached_file() is None:
                 raise OSError(
-                    f"{self.location} is not a folder or a cached model, and it could not be fetched from the hub. "
+                    f"{self.name} is not a folder or a cached model, and it could not be fetched from the hub. "
                     f"Check the name, {CONNECTION}."
                 ) from error
             if not _is_http_404(error.__cause__):  # a mirror's way to say that there is no such file

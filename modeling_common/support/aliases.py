@@ -32,7 +32,7 @@ def either(**spellings: Any) -> Any:
 
 
 def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    """None stands for the checkpoint's own."""
+    """A torch dtype, or None for the checkpoint's own."""
     if dtype is None or dtype == "auto":
         return None
     name = str(dtype).removeprefix("torch.")

@@ -144,3 +144,12 @@ def flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def mark_as_parameter(wrapper: torch.Tensor) -> Any:
+    """What `nn.Parameter` does to a tensor subclass, but in place and without running an operator on it.
+
+    The first such operator makes torch import its distributed tensors and sympy, which takes a second and 35 MB.
+    """
+    wrapper._is_param = True  # type: ignore[attr-defined]
+    return wrapper

@@ -1,4 +1,4 @@
-"""Renders a checkpoint's chat template. A template is a stranger's code, so it runs in Jinja's sandbox."""
+"""Renders a checkpoint's chat template. A template is untrusted code, so it runs in Jinja's sandbox."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -113,7 +113,7 @@ def _sentencepiece_class(source: Source, spec: dict[str, Any], settings: dict[st
     if byte_level or (declared and declared not in _CLASS_DEFAULTS):
         return None
     model_type = (source.read_json("config.json") or {}).get("model_type")
-    if model_type in ("mistral", "phi3"):  # they declare LlamaTokenizer, but their files are right
+    if model_type in ("mistral", "phi3"):  # they declare LlamaTokenizer, but transformers uses their files as is
         return None
     return declared or ("GemmaTokenizer" if model_type == "gemma2" else None)
 

@@ -1,8 +1,10 @@
 """Models from GGUF files, against transformers on the checkpoints that the files were made from."""
 
 import math
+import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +12,13 @@ import torch
 
 import fa_models
 from fa_models import AutoConfig, GenerationConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM
-from fa_models.modeling_common.weights import QuantizedWeight, memory_footprint
+from fa_models.modeling_common.checkpoint.weights import list_tensors
+from fa_models.modeling_common.files.source import Source
+from fa_models.modeling_common.weights import QuantizedWeight
 from fa_models.modeling_common.weights.formats import format as format_module
 from tests import tiny
 from tests.checkpoint.folders import IDS, assert_same, load, load_in_transformers
-from tests.gguf_files import Kind, gguf, original, rounded, vocabulary, write
+from tests.gguf_files import Kind, gguf, original, rounded, vocabulary, write, write_raw
 from tests.text.vocabularies import byte_level
 
 
@@ -111,7 +115,7 @@ def test_matrices_stay_quantised_and_hold_the_files_values(family, kind, path, m
         weight = model.get_parameter(name)
         assert isinstance(weight, QuantizedWeight) == (expected.dim() == 2), name
         torch.testing.assert_close(weight + 0, rounded(expected, kind), atol=1e-6, rtol=0)
-    assert memory_footprint(model) <= path.stat().st_size
+    assert model.get_memory_footprint() <= path.stat().st_size
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
@@ -142,6 +146,16 @@ def test_an_unquantised_file_keeps_its_dtype(kind, dtype, path):
     assert torch.equal(model.lm_head.weight, original("llama").lm_head.weight.to(dtype))
 
 
+def test_a_process_reads_its_share_of_an_unquantised_file(path):
+    """Tensor parallelism indexes a stored tensor along either axis."""
+    stored = list_tensors(Source(write(path, original("llama"))))
+    for name in ("model.layers.0.self_attn.q_proj.weight", "model.norm.weight"):
+        expected = original("llama").get_parameter(name)
+        with stored[name].open() as view:
+            for index in (..., slice(5, 37), (..., slice(32, 64))):
+                assert torch.equal(view[index], expected[index])
+
+
 def test_the_ways_to_name_a_file(tmp_path, monkeypatch):
     (tmp_path / "models" / "inner").mkdir(parents=True)
     path = write(tmp_path / "models" / "inner" / "model.gguf", original("llama"))
@@ -155,6 +169,7 @@ def test_the_ways_to_name_a_file(tmp_path, monkeypatch):
         ("models", {"gguf_file": "inner/model.gguf"}),
         ("models", {"gguf_file": "model.gguf", "subfolder": "inner"}),
         ("models", {"gguf_file": path}),
+        (tmp_path, {"gguf_file": "~/models/inner/model.gguf"}),
         (blob.name, {}),
     ]:
         assert_same(load(name, **options), original("llama"))
@@ -234,3 +249,22 @@ def test_pipeline_needs_no_other_file(path):
     generator = fa_models.pipeline(model=path.parent, gguf_file=path.name, do_sample=False, max_new_tokens=5)
     expected = theirs.generate(torch.tensor([tokenizer.encode("the cat").ids]), max_new_tokens=5)
     assert generator("the cat", return_tensors=True) == [{"generated_token_ids": expected[0].tolist()}]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+def test_loading_peaks_at_a_tenth_more_than_the_file(path):
+    width, layers = 2048, 24
+    sizes = {"embedding_length": width, "feed_forward_length": width, "block_count": layers, "context_length": 64}
+    sizes |= {"attention.head_count": 16, "attention.layer_norm_rms_epsilon": 1e-5}
+    table, norm = np.ones((32 * width, width // 32 * 34), np.uint8), np.ones(width, np.float32)
+    tensors = {"token_embd.weight": (table, "Q8_0"), "output_norm.weight": norm}
+    for layer in range(layers):
+        tensors |= {f"blk.{layer}.{name}_norm.weight": norm for name in ("attn", "ffn")}
+        for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+            tensors[f"blk.{layer}.{name}.weight"] = table[:width], "Q8_0"
+    write_raw(path, metadata={f"llama.{key}": value for key, value in sizes.items()}, tensors=tensors)
+    benchmark = Path(__file__).parents[2] / "benchmarks" / "quantization.py"
+    report = subprocess.check_output([sys.executable, benchmark, "memory", path], text=True)
+    path.unlink()  # it is nearly a gigabyte
+    assert 0.99 < float(report.split()[-2]) < 1.1, report

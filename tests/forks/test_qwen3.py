@@ -43,3 +43,11 @@ def test_it_is_saved_and_exported(tmp_path):
     program(torch.tensor([tokens[:8]]), torch.arange(8))
     logits = program(torch.tensor([tokens[8:]]), torch.tensor([8]))
     runners.CPU[0].assert_close(logits[0, 0], tiny.reference("qwen3", tokens, **overrides)[-1])
+
+
+def test_it_loads_from_a_gguf_file(tmp_path):
+    from tests.gguf_files import original, write
+
+    theirs, ids = original("qwen3", **VARIANTS["plain"]), torch.tensor(ROWS[:1])
+    model = fa_models.AutoModelForCausalLM.from_pretrained(write(tmp_path / "model.gguf", theirs))
+    runners.CPU[0].assert_close(model(ids).logits, theirs(ids).logits)

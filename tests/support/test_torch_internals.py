@@ -186,6 +186,16 @@ def test_register_mapping():
     assert type(output) is Output and output == {"twice": 6}
 
 
+def test_mark_as_parameter():
+    class Wrapper(torch.Tensor):
+        pass
+
+    layer, weight = nn.Linear(2, 2, bias=False), torch.ones(2, 2).as_subclass(Wrapper)
+    assert not isinstance(weight, nn.Parameter)
+    layer.weight = internals.mark_as_parameter(weight)
+    assert next(layer.parameters()) is weight
+
+
 # ---- CUDA ----
 
 
