@@ -14,7 +14,7 @@ from fa_models.modeling_common.kernels.cpu import library
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "modeling_common" / "kernels" / "cpu" / "csrc"
-SANITISE = ("g++", "-O1", "-fsanitize=address")
+SANITISE = ("g++", "-Og", "-fsanitize=address")  # unrolled and checked, a kernel takes minutes to compile
 FOR_ARM = ("aarch64-linux-gnu-g++", "-O3", "-static")
 # name: (compiler command, emulator, instruction set, lanes of the portable path)
 BUILDS = {

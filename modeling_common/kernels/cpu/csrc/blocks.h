@@ -120,7 +120,7 @@ template <class F> struct Unpacked {
                 all_codes[run][plane][word] = blocks.codes(run, word, plane);
     }
 
-    NOINLINE void read_from(F blocks, int runs) {
+    NOINLINE void read_from(F blocks, int runs) __restrict {
         if constexpr (F::IS_LARGE) {
             scales[0] = blocks.unit();
             UNROLL for (int run = 0; run < RUNS; run++) {

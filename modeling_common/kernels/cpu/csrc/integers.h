@@ -82,7 +82,9 @@ INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 INLINE Vec as_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
 INLINE void store_low_bytes(int8_t* to, Bits x) {
-#ifdef FA_AVX2
+#if defined(FA_AVX512)
+    write(to, _mm512_cvtepi32_epi8((__m512i)x));
+#elif defined(FA_AVX2)
     __m256i in_halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
     write(to, _mm256_permutevar8x32_epi32(in_halves, _mm256_set1_epi64x(4ll << 32))[0]);
 #else
