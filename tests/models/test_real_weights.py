@@ -48,7 +48,9 @@ def resave(llama, family, folder):
     return model
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "phi3"])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mistral", "phi3"))]
+)
 def test_greedy_tokens_in_float32(oracle, prompt, family, tmp_path):
     source, peer = (NAME, oracle) if family == "llama" else (tmp_path, resave(oracle, family, tmp_path))
     expected = peer.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=24)
@@ -74,9 +76,18 @@ def test_bfloat16_error_is_close_to_transformers_own(oracle, prompt):
         assert ours <= 1.25 * theirs
 
 
+@pytest.fixture(scope="module")
+def model():
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def their_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(NAME)
+
+
 @pytest.mark.parametrize("stops", [["River"], ["ver o", "2."], ["\n"], ["assistant\n1"], ["rivers of Europe, and"]])
-def test_stop_strings(oracle, tokenizer, prompt, stops):
-    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+def test_stop_strings(model, oracle, tokenizer, their_tokenizer, prompt, stops):
     settings = {"stop_strings": stops, "max_new_tokens": 16}
-    expected = oracle.generate(prompt, tokenizer=transformers.AutoTokenizer.from_pretrained(NAME), **settings)
+    expected = oracle.generate(prompt, tokenizer=their_tokenizer, **settings)
     assert model.generate(prompt, tokenizer=tokenizer, **settings).tolist() == expected.tolist()

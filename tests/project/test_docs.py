@@ -66,7 +66,8 @@ def runs():
 def my_model(tmp_path_factory):
     """What the examples call my-model: a small checkpoint with random weights and SmolLM2's tokenizer."""
     folder = tmp_path_factory.mktemp("my-model")
-    config = AutoConfig.from_pretrained(smollm.NAME, num_hidden_layers=1)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.from_pretrained(smollm.NAME, num_hidden_layers=1, head_dim=32, **sizes)
     AutoModelForCausalLM.from_config(config, dtype="float32").save_pretrained(folder)
     AutoTokenizer.from_pretrained(smollm.NAME).save_pretrained(folder)
     return folder
