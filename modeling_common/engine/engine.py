@@ -186,7 +186,7 @@ class Engine:
         for sequence in ready:
             if sequence not in chosen and (job := self._running.get(sequence)):  # a processor may have cancelled it
                 with self._containing_errors(sequence):
-                    chosen[sequence] = job.sampler.choose(self._ids(sequence), logits[sequence])[0][0]
+                    chosen[sequence] = job.sampler.choose(self._ids(sequence.tokens), logits[sequence])[0][0]
         for sequence, token in zip(chosen, torch.stack([*chosen.values()]).tolist() if chosen else (), strict=True):
             if sequence in self._running:
                 with self._containing_errors(sequence):
@@ -198,6 +198,12 @@ class Engine:
             raise not_finite()
         if token >= logits.shape[1]:
             raise ValueError(f"A processor chose token id {token}, out of range for a vocab_size of {logits.shape[1]}.")
+        # The caller's code runs first, so that an interruption in it leaves the request as it was.
+        tokens = [*sequence.tokens, token]
+        is_stopped = bool(job.stopper.criteria) and job.stopper.ask_criteria(self._ids(tokens), None)[0]
+        is_stopped = is_stopped or job.stopper.is_ended(tokens)
+        if request.is_finished():  # a criterion has cancelled it
+            return
         if sequence.logprobs:
             request.prompt_logprobs = torch.cat(sequence.logprobs).tolist()
         if job.wants_logprobs:
@@ -205,14 +211,11 @@ class Engine:
         sequence.logprobs = None
         sequence.append(token)
         request.generated_tokens.append(token)
-        is_stopped = bool(job.stopper.criteria) and job.stopper.ask_criteria(self._ids(sequence), None)[0]
-        if is_stopped or job.stopper.is_ended(sequence.tokens):
-            self._finish(sequence, "stop")
-        elif len(sequence.tokens) > sequence.limit:
-            self._finish(sequence, "length")
+        if is_stopped or len(tokens) > sequence.limit:
+            self._finish(sequence, "stop" if is_stopped else "length")
 
-    def _ids(self, sequence: Sequence) -> Tensor:
-        return to_device([sequence.tokens], self._cache.last_hidden.device)
+    def _ids(self, tokens: list[int]) -> Tensor:
+        return to_device([tokens], self._cache.last_hidden.device)
 
     @contextmanager
     def _containing_errors(self, sequence: Sequence) -> Iterator[None]:

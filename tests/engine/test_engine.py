@@ -1,6 +1,7 @@
 """Each request gets what it would get alone, whoever joins, leaves or fails beside it."""
 
 import contextlib
+import itertools
 import random
 import threading
 
@@ -226,20 +227,24 @@ def test_cancelling_frees_the_slot_whether_the_request_waits_runs_or_is_choosing
         engine.cancel(Engine(model, max_cache_len=32).add([1]))
 
 
-def test_an_interrupted_step_can_be_taken_again():
-    model, interrupts = tiny.load(), iter([False, True, False, True])
+@pytest.mark.parametrize("kind", ["logits_processor", "stopping_criteria"])
+def test_an_interrupted_step_can_be_taken_again(kind):
+    model, interrupts = tiny.load(), itertools.cycle([True, False])
 
     def interrupting(_, scores):
-        if next(interrupts, False):
+        if next(interrupts):
             raise KeyboardInterrupt
-        return scores
+        return False if scores is None else scores
 
-    engine = Engine(model, max_cache_len=32)
-    requests = [engine.add(PROMPT, None, processors, max_new_tokens=5) for processors in ([], [interrupting])]
+    engine, prompts = Engine(model, max_cache_len=16), [PROMPT, tiny.tokens(12, seed=1)]
+    requests = [
+        engine.add(prompts[0], max_new_tokens=5),
+        engine.add(prompts[1], max_new_tokens=5, **{kind: [interrupting]}),
+    ]
     while engine.is_busy:
         with contextlib.suppress(KeyboardInterrupt):
             engine.step()
-    assert [request.generated_tokens for request in requests] == [alone(model, PROMPT, max_new_tokens=5)] * 2
+    assert [request.generated_tokens for request in requests] == [alone(model, p, max_new_tokens=5) for p in prompts]
 
 
 def test_a_processor_cannot_step_its_own_engine():

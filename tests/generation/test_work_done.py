@@ -82,7 +82,7 @@ def test_without_a_token_to_fill_with_a_stopped_row_goes_on_as_in_transformers(m
 @pytest.mark.parametrize("crop", [0, 2])
 def test_a_forward_continues_finished_rows_after_their_fill_tokens(way, crop):
     model, cache = (
-        (FLASH if way == "tape" else SDPA).load("phi3"),
+        (FLASH if way == "tape" else SDPA).load("llama"),
         DynamicCache(),
     )
     with graph_double.installed() if way == "graph" else contextlib.nullcontext():
@@ -92,7 +92,7 @@ def test_a_forward_continues_finished_rows_after_their_fill_tokens(way, crop):
     mask = torch.cat((MASK, torch.ones_like(sequences[:, 9:])), dim=1)
     logits = model(sequences[:, -1 - crop :], mask, past_key_values=cache).logits[:, -1]
     rows = [row + new for row, new in zip(ROWS, sequences[:, 9:].tolist(), strict=True)]
-    FLASH.assert_close(logits, torch.stack([tiny.reference("phi3", row)[-1] for row in rows]))
+    FLASH.assert_close(logits, torch.stack([tiny.reference("llama", row)[-1] for row in rows]))
 
 
 def test_one_rows_longrope_crossing_recomputes_that_row_alone():
