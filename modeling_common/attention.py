@@ -30,11 +30,11 @@ class Chunk:
         self._is_cached = cache is not None or backend.holds_cache
         self._layer_count = layer_count
         self._stored: set[int] = set()
+        self._has_layer_stored = False
 
     def observe(self, hidden: Tensor) -> Tensor:
         """Marks the start of a layer, and notes its input for `output_hidden_states`."""
-        if self._is_cached and self.rotate.was_used:
-            raise ValueError(SKIPS_THE_CACHE)
+        self._end_layer()
         if self.hidden_states is not None:
             self.hidden_states.append(hidden)
         return hidden
@@ -50,11 +50,18 @@ class Chunk:
                 "build a model with that num_hidden_layers, and load each layer's state_dict into it."
             )
         self._stored.add(layer)
-        self.rotate.was_used = False
+        self._has_layer_stored = True
 
     def finish(self) -> None:
-        if self._is_cached and (self.rotate.was_used or not self._stored):
+        self._end_layer()
+        if self._is_cached and not self._stored:
             raise ValueError(SKIPS_THE_CACHE)
+
+    def _end_layer(self) -> None:
+        if self._is_cached:
+            if self.rotate.was_used and not self._has_layer_stored:
+                raise ValueError(SKIPS_THE_CACHE)
+            self.rotate.was_used = self._has_layer_stored = False
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, chunk: Chunk, spec: AttentionSpec) -> Tensor:

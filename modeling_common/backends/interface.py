@@ -95,6 +95,7 @@ class Backend:
     is_differentiable: bool = False  # it is made of torch's operators, which autograd, vmap and export understand
     is_recordable: bool = True  # a recorded step repeats what it does
     follows_lengths: bool = False  # its cost follows `Span.ends` even inside a graph, with no help from `Span.bounds`
+    addresses_slots: bool = True  # it reads `Span.slots` where they lie, and doesn't copy their keys first
     has_softcap: bool = True
     forms_weights: bool = False  # it computes the attention weights, which `output_attentions` returns
     holds_cache: bool = False  # it keeps a cache of its own, so it is given only the new keys and values

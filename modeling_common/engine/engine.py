@@ -19,7 +19,7 @@ from ..storage.buffers import CacheStorage
 from ..support import validation
 from ..support.transfer import to_device
 from .decoder import Decoder, chunk_limits, logprobs_of, require_rope_serves
-from .request import Job, Request, checked_prompt, refuse_batch_settings
+from .request import Job, Request, checked_prompt, refuse_batch_settings, without_frames
 from .sampling import NO_TOKEN, Processor, Sampler, best_tokens, not_finite
 from .sequence import Sequence
 from .settings import GenerationConfig, resolve_settings
@@ -86,7 +86,7 @@ class Engine:
         """Queues a prompt, with `generate`'s settings for it alone. A request that can't be served raises here."""
         model, tokenizer_eos = self.model, getattr(tokenizer, "eos_token_id", None)
         settings = resolve_settings(model.generation_config, generation_config, arguments, tokenizer_eos)
-        refuse_batch_settings(settings, arguments)
+        refuse_batch_settings(settings, {**(generation_config.to_dict() if generation_config else {}), **arguments})
         prompt = checked_prompt(prompt_ids, model.config.vocab_size)
         new_tokens = settings.new_token_budget(len(prompt), model.config.max_position_embeddings)
         if len(prompt) + new_tokens - 1 > self.max_cache_len:
@@ -156,10 +156,11 @@ class Engine:
             )
         model.require_unchanged_windows()
         inspection = Inspection(model)
-        warn_once(model, inspection)
+        warn_once(model, inspection, stacklevel=4)
         stepper = Stepper(model, self._cache, inspection, self._recordings)
         self._decoder = Decoder(model, self._cache, stepper, (self._chunk_size, self._chunk_size))
         self._outdated = {*self._free, *self._running}  # another model computed their keys, so no prompt reuses them
+        self._reads_past_ends = not (inspection.is_plain and model.attention_backend.follows_lengths)
         self._detector = ChangeDetector(model, inspection)
 
     def _admit(self, job: Job) -> None:
@@ -170,7 +171,7 @@ class Engine:
         sequence = max(self._free, key=lambda free: self._decoder.reusable(free, prompt))
         sequence.start(prompt, job.new_tokens, job.settings, job.wants_prompt_logprobs)
         job.request.cached_tokens = self._decoder.reusable(sequence, prompt)
-        if not self.model.attention_backend.follows_lengths:  # it may read past a short row's end, with a weight of 0
+        if self._reads_past_ends:  # with a weight of 0, which doesn't hide an earlier request's NaN
             self._cache.erase(sequence.slot, job.request.cached_tokens, sequence.written)
             sequence.written = job.request.cached_tokens
         self._running[sequence] = job
@@ -224,7 +225,7 @@ class Engine:
         try:
             yield
         except Exception as error:
-            request.error, sequence.computed = error, 0  # its keys may be the cause
+            request.error, sequence.computed = without_frames(error), 0  # its keys may be the cause
             self._finish(sequence, "error")
 
     def _finish(self, sequence: Sequence, reason: str) -> None:

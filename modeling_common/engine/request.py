@@ -1,6 +1,7 @@
 """One prompt in an engine: what its caller sees, and the checks that it passes on the way in."""
 
 import operator
+import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ REFUSED = {
     "output_scores": OWN_LOGPROBS,
     "output_logits": OWN_LOGPROBS,
 }
+CHANGE_THE_TOKENS = ("num_beams", "num_return_sequences")
 
 
 @dataclass(eq=False)
@@ -55,8 +57,14 @@ def refuse_batch_settings(settings: Settings, arguments: dict[str, Any]) -> None
     """A model's own generation config may ask for outputs that a request doesn't have; that changes no token."""
     for name, alternative in REFUSED.items():
         is_set = getattr(settings, name) != getattr(Settings, name)
-        if is_set and (name in arguments or name.startswith("num_")):
+        if is_set and (name in arguments or name in CHANGE_THE_TOKENS):
             validation.refuse(f"{name} in an Engine", alternative)
+
+
+def without_frames(error: Exception) -> Exception:
+    """A traceback's frames would keep the engine's cache alive for as long as the request, so it is kept as text."""
+    error.__cause__, error.__context__ = Exception("".join(traceback.format_exception(error))), None
+    return error.with_traceback(None)
 
 
 def checked_prompt(prompt_ids: Any, vocab_size: int) -> list[int]:

@@ -37,7 +37,8 @@ class Batch:
         self.kept = model.keeper.take()
         self.cache = self._make_cache() if cache is None else require_cache(cache)
         self.sequences: list[Sequence] = []
-        self.stepper: Stepper | None = None  # None: the steps go through the model's `forward`
+        self.stepper: Stepper | None = None  # one of these two takes the steps
+        self.through_forward: ThroughForward | None = None
 
     @property
     def may_drop_rows(self) -> bool:
@@ -53,12 +54,12 @@ class Batch:
             try:
                 yield
             except FloatingPointError:
-                self.sequences, cache.claim.publish = [], None
+                self.sequences, cache.claim.owner = [], None
                 cache.reset()  # nothing that isn't finite may stay in it
                 raise
             finally:
                 if self.sequences and self.is_cache_seen and not cache.is_torn:
-                    self._publish()
+                    self.publish()
         runs_ahead = self.stepper is not None and self.stepper.runs_ahead
         if not runs_ahead:
             self.kept.drop()  # a tape is quick to record again, and holds on to the cache
@@ -100,20 +101,25 @@ class Batch:
     def _choose_steps(self) -> None:
         model, cache, settings = self.model, self.cache, self.settings
         inspection = Inspection(model)
-        warn_once(model, inspection)
+        warn_once(model, inspection, stacklevel=6)
         if inspection.is_plain:
             self.stepper = Stepper(model, cache, inspection, self.kept, settings.compile)
             self.decoder = Decoder(model, cache, self.stepper)
-            cache.claim.publish = self._publish
+            cache.claim.owner = self
             return
         compiles = settings.compile and not inspection.is_intercepted  # compiled code would miss a later hook
-        steps = ThroughForward(model, cache, self.prompt, self.sequences, settings.prefill_chunk_size, compiles)
+        self.through_forward = steps = ThroughForward(
+            model, cache, self.prompt, self.sequences, settings.prefill_chunk_size, compiles
+        )
         self.decoder = Decoder(model, cache, steps, (self.last_column, self.last_column * self.rows))
         for sequence in self.sequences:
             sequence.chunk_size = None
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         """Writes the cache's record of columns."""
+        if self.through_forward is not None:
+            self.through_forward.keep_columns(self.fed_columns)
+            return
         rows = self.prompt.by_column([sequence.tokens for sequence in self.sequences])
         self.cache.write_rows([row[: self.fed_columns] for row in rows], self.sequences)
 

@@ -44,8 +44,9 @@ class ThroughForward:
         device = self.model.device
         rows = self.prompt.by_column([self.sequences[feed.slot].tokens[: feed.start] + feed.tokens for feed in feeds])
         first = min(_column_of_last(len(feed.tokens), row) for feed, row in zip(feeds, rows, strict=True))
-        if first != self.columns:
+        if self.columns is None:
             self.cache.write_rows([row[:first] for row in rows], self.sequences)
+        self.keep_columns(first)
         self.columns = len(rows[0])
         tokens = to_device([row[first:] for row in rows], device)
         with torch_internals.more_recompiles():
@@ -65,6 +66,12 @@ class ThroughForward:
                     rope_table=None if self.model.rope.threshold is None else tables,
                 ).logits
         return list(logits.clone())  # torch's own CUDA graphs overwrite their results
+
+    def keep_columns(self, count: int) -> None:
+        """`forward` keeps the cache's record, which may say more than the ids do, so that is only ever cut short."""
+        if self.columns is not None and count < self.columns:
+            with self.cache.changing():
+                self.cache.rewind(self.cache.columns.clamp(max=count))
 
 
 def _column_of_last(count: int, row: list[int]) -> int:

@@ -61,7 +61,8 @@ class StaticCache(ColumnRecord):
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """Columns so far, padding included."""
-        self.claim.before_reading()
+        if (owner := self.claim.owner) is not None:
+            return owner.fed_columns
         return int(self.columns) if self.is_allocated else 0
 
     def get_max_cache_shape(self, layer_idx: int = 0) -> int:
@@ -86,6 +87,7 @@ class StaticCache(ColumnRecord):
                 self.rewind(kept.clamp(min=0))
                 for slot, length in enumerate(self.lengths.tolist()):
                     self.erase(slot, length, before[slot])  # keys that aren't finite may be the reason for the crop
+                self.has_uncomputed_tokens = bool(((self.tokens != PADDING).sum(1) > self.lengths).any())
 
     def reorder_cache(self, rows: Tensor | Sequence[int]) -> None:
         """Row i becomes what row `rows[i]` was."""
@@ -100,7 +102,7 @@ class StaticCache(ColumnRecord):
             self.copy_slots(rows.tolist(), int(self.lengths.max()))
 
     def __getstate__(self) -> dict[str, Any]:
-        self.claim.before_reading()
+        self.claim.before_copying()
         return super().__getstate__()
 
     # ---- For the model and `generate` ----

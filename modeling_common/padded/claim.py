@@ -1,9 +1,18 @@
 """Who is using a cache."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
+
+
+class Owner(Protocol):
+    """A `generate` whose steps don't keep the cache's record of columns."""
+
+    fed_columns: int
+
+    def publish(self) -> None:
+        """Brings that record up to date."""
 
 
 class Claim:
@@ -12,8 +21,7 @@ class Claim:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._thread: int | None = None
-        # Set while `generate` steps past the record of columns: it brings that record up to date.
-        self.publish: Callable[[], None] | None = None
+        self.owner: Owner | None = None
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -23,15 +31,15 @@ class Claim:
             self._thread = threading.get_ident()
             yield
         finally:
-            self._thread = self.publish = None
+            self._thread = self.owner = None
             self._lock.release()
 
-    def before_reading(self) -> None:
-        if self.publish is not None and self._thread == threading.get_ident():
-            self.publish()
+    def before_copying(self) -> None:
+        if self.owner is not None and self._thread == threading.get_ident():
+            self.owner.publish()
 
     def before_writing(self) -> None:
-        if self.publish is not None or self._thread not in (None, threading.get_ident()):
+        if self.owner is not None or self._thread not in (None, threading.get_ident()):
             raise self._refusal()
 
     def _refusal(self) -> RuntimeError:

@@ -47,11 +47,15 @@ def _is_inherited(kind: type, name: str) -> bool:
     )
 
 
-def _code_of(kind: type) -> list[Any]:
-    """Its methods, and the functions that they call by name: `attend`, for example."""
+def globals_called_by(kind: type) -> list[tuple[dict[str, Any], str]]:
+    """The functions that its methods call by name, such as `attend`: each one's module namespace, and its name."""
     methods = [method for method in _methods_of(kind).values() if isinstance(method, FunctionType)]
-    named = [method.__globals__.get(name) for method in methods for name in method.__code__.co_names]
-    return [*methods, *(function for function in named if isinstance(function, FunctionType))]
+    named = [(method.__globals__, name) for method in methods for name in method.__code__.co_names]
+    return [(namespace, name) for namespace, name in named if isinstance(namespace.get(name), FunctionType)]
+
+
+def _code_of(kind: type) -> list[Any]:
+    return [*_methods_of(kind).values(), *(namespace[name] for namespace, name in globals_called_by(kind))]
 
 
 def _has_original_forward(kind: Any) -> bool:

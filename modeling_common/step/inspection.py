@@ -1,7 +1,6 @@
 """Whether a model runs only code that was declared `replayable`. Fast paths step aside when it doesn't."""
 
 import operator
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -11,8 +10,8 @@ from ..backends.interface import AttentionSpec
 from ..kernels.dispatch import PLAIN_TYPES
 from ..support import torch_internals
 from ..weights import QuantizedWeight, unwrap
-from .declarations import is_declared
-from .model import LanguageModel
+from .declarations import globals_called_by, is_declared
+from .model import LanguageModel, specs_of
 
 SCALARS = (bool, int, float, str, AttentionSpec)
 
@@ -46,7 +45,7 @@ class Inspection:
         self.is_plain = (
             has_standard_call(model)
             and not (self.undeclared or self.is_intercepted or torch_internals.is_autocasting())
-            and all(type(part) in PLAIN_TYPES for part in self.memory)  # a tensor type that unwraps keeps no state
+            and all(type(part) in PLAIN_TYPES for part in self.memory)  # so quantised tensors are of a traceable kind
         )
 
     def constants(self) -> Any:
@@ -58,8 +57,7 @@ class Inspection:
 def _is_intercepted(module: nn.Module) -> bool:
     """Whether calling it runs someone's function: a hook, an assigned `forward` or a formula for attention."""
     hooks = [hook for kind in torch_internals.forward_hooks(module) for hook in kind.values()]
-    spec = vars(module).get("spec")
-    has_formula = isinstance(spec, AttentionSpec) and spec.formula is not None
+    has_formula = any(spec.formula is not None for spec in specs_of(module))
     return has_formula or _is_patched(module) or not all(is_declared(type(hook)) for hook in hooks)
 
 
@@ -80,18 +78,26 @@ class ChangeDetector:
     """Notices, far sooner than a new inspection would, that something in a model was assigned, hooked or moved."""
 
     def __init__(self, model: LanguageModel, inspection: Inspection) -> None:
-        attributes = [vars(model.config), *map(vars, inspection.modules)]
-        nested = [value for values in attributes for value in values.values() if isinstance(value, dict)]
-        hooks = chain.from_iterable(map(torch_internals.forward_hooks, (None, *inspection.modules)))
-        self._views = [values.values() for values in (*attributes, *filter(None, nested), *hooks)]  # they stay live
-        self._values = list(self._current())
+        modules = inspection.modules
+        kinds = dict.fromkeys(base for module in modules for base in type(module).__mro__ if base is not object)
+        own = [value for module in modules for value in torch_internals.attributes(module).values()]
+        mappings = [
+            *map(vars, (model.config, *modules, *kinds)),
+            *(value for module in modules for value in vars(module).values() if isinstance(value, dict) and value),
+            *(value for value in own if isinstance(value, dict) and not value),
+            *chain.from_iterable(map(torch_internals.forward_hooks, (None, *modules))),
+        ]
+        # Views and lists, which show what their owners hold now.
+        self._live = [*(mapping.values() for mapping in mappings), *(value for value in own if isinstance(value, list))]
+        self._called = [function for kind in kinds for function in globals_called_by(kind)]
+        self._values = self._current()
         self._tensors = inspection.memory
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]
 
-    def _current(self) -> Iterator[Any]:
-        return chain.from_iterable(self._views)
+    def _current(self) -> list[Any]:
+        return [*chain.from_iterable(self._live), *(namespace.get(name) for namespace, name in self._called)]
 
     def has_changed(self) -> bool:
-        values = list(self._current())
+        values = self._current()
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
         return not is_same or [tensor.data_ptr() for tensor in self._tensors] != self._addresses

@@ -54,7 +54,7 @@ class LanguageModel(nn.Module):
         self.ranks = Ranks()
         self.identity = _new_identity()
         self.keeper = Keeper()
-        specs = [value for module in self.modules() for value in vars(module).values() if type(value) is AttentionSpec]
+        specs = [spec for module in self.modules() for spec in specs_of(module)]
         self._windows = config.layer_windows
         self._softcap = next((spec.softcap for spec in specs if spec.softcap), None)
         self._attn_implementation: str | None = None
@@ -155,6 +155,10 @@ class LanguageModel(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "identity": _new_identity()})  # a copy's weights may come to differ
+
+
+def specs_of(module: nn.Module) -> list[AttentionSpec]:
+    return [value for value in vars(module).values() if type(value) is AttentionSpec]
 
 
 def _new_identity() -> int:

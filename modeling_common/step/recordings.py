@@ -32,7 +32,7 @@ class Recordings:
     """It must not refer to the model, so that dropping the model frees both at once."""
 
     by_shape: dict[Shape, tuple[Any, Recording]] = field(default_factory=dict)  # with its inputs; the oldest use first
-    spare_tokens: Counter[Shape] = field(default_factory=Counter)  # computed for want of a recording of this shape
+    spare_tokens: Counter[Shape] = field(default_factory=Counter)  # wasted while a larger recording stood in
     constants: Any = None  # what the recordings took for fixed in the model
     buffers: Any = None  # the same, in the cache
     is_audited: bool = False

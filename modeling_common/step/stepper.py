@@ -17,7 +17,7 @@ from .audit import audit
 from .cpu_tape import Tape
 from .cuda_graph import CudaGraph
 from .feeds import Feed, Rectangle, bounds_of, lie_side_by_side, run_packed, run_rectangle
-from .inspection import Inspection
+from .inspection import Inspection, has_standard_call
 from .model import LanguageModel
 from .recordings import Recording, Recordings, Shape
 
@@ -60,15 +60,15 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True)
 
 
-def warn_once(model: LanguageModel, inspection: Inspection) -> None:
+def warn_once(model: LanguageModel, inspection: Inspection, stacklevel: int) -> None:
     """Hooks are there on purpose and go again, but a missing declaration is easy to overlook."""
-    if inspection.undeclared and not model.keeper.has_warned:
+    if inspection.undeclared and has_standard_call(model) and not model.keeper.has_warned:
         model.keeper.has_warned = True
         names = ", ".join(kind.__qualname__ for kind in inspection.undeclared)
         warnings.warn(
             f"Decoding is slower, because these classes are not declared free of Python state, or were changed after "
             f"that: {names}. If they keep none, pass them to fa_models.replayable.",
-            stacklevel=2,
+            stacklevel=stacklevel,
         )
 
 
@@ -159,9 +159,8 @@ class Stepper:
         rows = recorder.rows_for(rows)
         if not self.backend.follows_lengths:
             reach = min(reach, max(SHORTEST_REACH, 1 << (bounds_of(feeds)[1] - 1).bit_length()))
-        # torch's own operators can't address slots, and would copy their keys.
         is_in_place = rows == len(feeds) and _are_first_slots(feeds)
-        return Shape(rows, len(feeds[0].tokens), reach, not (self.backend.is_differentiable and is_in_place))
+        return Shape(rows, len(feeds[0].tokens), reach, self.backend.addresses_slots or not is_in_place)
 
     def _inputs(self, shape: Shape, feeds: list[Feed], ids: Tensor | None, device: torch.device) -> Rectangle:
         """Spare rows repeat the shortest one, so they write what it writes."""

@@ -4,11 +4,14 @@ import contextlib
 import itertools
 import random
 import threading
+import traceback
+import weakref
 
 import pytest
 import torch
 
 from fa_models import Engine, GenerationConfig
+from fa_models.modeling_common.layers import RMSNorm
 from fa_models.modeling_common.step import recordings
 from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
@@ -206,6 +209,14 @@ def test_an_error_ends_its_own_request_and_leaves_nothing_in_the_slot(runner, pr
         runner.assert_close(torch.stack(witness.logits)[:, 1:], expected[:, 1:])
 
 
+def test_a_failed_request_tells_where_it_failed_without_keeping_the_cache_alive():
+    engine = Engine(tiny.load(), max_cache_len=32)
+    request, cache = engine.add(PROMPT, logits_processor=[raising]), weakref.ref(engine._cache)
+    engine.step()
+    del engine
+    assert cache() is None and "in raising" in "".join(traceback.format_exception(request.error))
+
+
 def test_cancelling_frees_the_slot_whether_the_request_waits_runs_or_is_choosing_a_token():
     model = tiny.load()
     engine = Engine(model, max_sequences=2, max_cache_len=32)
@@ -277,6 +288,7 @@ def test_other_threads_add_while_one_steps():
         (PROMPT, {"num_beams": 2}, "num_beams.*use generate"),
         (PROMPT, {"num_return_sequences": 2, "do_sample": True}, "num_return_sequences"),
         (PROMPT, {"output_scores": True}, "output_scores.*logprobs"),
+        (PROMPT, {"generation_config": GenerationConfig(compile=True)}, "compile"),
         (PROMPT, {"top_p": 2}, "top_p"),
         (PROMPT, {"max_new_token": 2}, "max_new_tokens"),
         (PROMPT, {"stop_strings": "a"}, "tokenizer"),
@@ -299,12 +311,15 @@ CHANGES = {
     "re-pointed weight": lambda model: setattr(model.lm_head.weight, "data", -model.lm_head.weight.data),
     "new weight": lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(-model.lm_head.weight.data)),
     "attribute": lambda model: setattr(model.model.norm, "weight_offset", -2.0),
+    "class": lambda model: setattr(type(model.model.norm), "forward", lambda norm, x: -RMSNorm.forward(norm, x)),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Decoding is slower")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_to_the_model_takes_effect_at_the_next_step(change):
     model = tiny.load()
+    model.model.norm.__class__ = type("OwnNorm", (RMSNorm,), {})
     engine = Engine(model, max_cache_len=32)
     request, unchanged = engine.add(PROMPT, max_new_tokens=8), alone(model, PROMPT, max_new_tokens=8)
     for _ in range(5):

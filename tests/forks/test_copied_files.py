@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -70,8 +71,9 @@ def test_a_subclass_is_covered_unless_it_overrides_a_method(fork):
     with watching.tape_replays() as replays:
         model.generate(**CALL)
     mlp.__class__ = Counting
-    with pytest.warns(UserWarning, match="Counting"):
+    with pytest.warns(UserWarning, match="Counting") as caught:
         model.generate(**CALL)
+    assert caught[0].filename == __file__
     assert replays.called and mlp.calls == 6
 
 
@@ -205,6 +207,21 @@ def test_attention_that_skips_the_cache_is_refused(fork, layers):
     for call in cached_calls(model):
         with pytest.raises(ValueError, match=r"without calling.*formula"):
             call()
+
+
+def test_a_hook_may_rotate_after_attention():
+    model = tiny.load()
+    attention = model.model.layers[0].self_attn
+    attention.register_forward_hook(lambda _, inputs, out: inputs[1].rotate(out.unflatten(2, (4, 16))) is None or None)
+    assert_right(model)
+
+
+def test_a_formula_is_never_replayed_whatever_its_spec_is_called(fork):
+    model, formula = load(fork("llama", ("self.spec", "self.constants"))), mock.Mock(wraps=sigmoid_attention)
+    attention = model.model.layers[0].self_attn
+    attention.constants = dataclasses.replace(attention.constants, formula=formula)
+    model.generate(**CALL)
+    assert formula.call_count == 6
 
 
 def sigmoid_attention(query, keys, values, visible, spec):

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -111,11 +113,33 @@ def test_each_row_keeps_its_own_prefix(model):
     assert steps == [{0: 2, 1: 3, 2: 1, 3: 1}]
 
 
+def test_keys_that_a_hook_made_from_its_own_embeddings_are_not_reused(model):
+    def with_image(_, args, inputs):
+        ids = inputs.pop("input_ids")
+        return args, inputs | {"inputs_embeds": torch.where(ids[..., None] == 2, image, model.model.embed_tokens(ids))}
+
+    model.register_forward_pre_hook(with_image, with_kwargs=True)
+    cache, call = DynamicCache(), {"input_ids": torch.tensor([[1, 2, 3, 4]]), "max_new_tokens": 8}
+    for seed in range(2):
+        image = torch.randn(64, generator=torch.Generator().manual_seed(seed))
+        assert torch.equal(model.generate(**call, past_key_values=cache), model.generate(**call))
+
+
+def test_a_graph_refuses_uncomputed_fill_tokens_until_they_are_cropped_away(model):
+    cache, step = DynamicCache(), torch.compile(model.forward, backend="eager")
+    model.generate(**CALL, past_key_values=cache)
+    with pytest.raises(ValueError, match="first call after generate uncompiled"), mock.patch("torch.jit.is_tracing"):
+        model(IDS[:, -1:], past_key_values=cache)
+    cache.crop(8)
+    FLASH.assert_close(step(IDS[:, -1:], past_key_values=cache).logits[:, 0], model(IDS, MASK).logits[:, -1])
+
+
 def test_a_callback_can_read_and_copy_the_cache_but_not_change_it(model):
     cache, lengths, copies = DynamicCache(), [], []
 
     def look(ids, _):
-        lengths.append(cache.get_seq_length())
+        with ThreadPoolExecutor(1) as pool:
+            lengths.append((cache.get_seq_length(), pool.submit(cache.get_seq_length).result()))
         copies.append(copy.deepcopy(cache))
         for change in (cache.reset, lambda: model(ids, cache=cache), lambda: model.generate(ids, cache=cache)):
             with pytest.raises(RuntimeError, match="generate is using this cache"):
@@ -123,7 +147,7 @@ def test_a_callback_can_read_and_copy_the_cache_but_not_change_it(model):
         return False
 
     sequences = model.generate(IDS[2:3], max_new_tokens=3, past_key_values=cache, stopping_criteria=[look])
-    assert lengths == [9, 10, 11]
+    assert lengths == [(9, 9), (10, 10), (11, 11)]
     FLASH.assert_close(tiny.feed(model, copies[1], sequences[0, 10:].tolist()), model(sequences).logits[0, 10:])
 
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from fa_models import AutoModelForCausalLM
+from fa_models import AutoModelForCausalLM, Engine
 from tests import tiny
 from tests.doubles import cuda_graph as graph_double
 from tests.integrations.checks import IDS, assert_generates_as, load, load_in_transformers
@@ -63,6 +63,18 @@ def test_a_lora_is_replayed_and_each_switch_takes_effect(way):
             with watching.tape_replays() as replays:
                 assert_generates_as(model, theirs)
             assert graphs.replays if graphs else replays.called
+
+
+def test_an_engine_notices_that_an_adapter_was_merged():
+    model = with_two_loras(load())
+    engine, answers = Engine(model.get_base_model(), max_cache_len=32), []
+    for _ in range(2):
+        answers.append(engine.add(IDS, max_new_tokens=8).generated_tokens)
+        while engine.is_busy:
+            engine.step()
+        if len(answers) == 1:
+            model.merge_adapter()
+    assert answers[0] == answers[1]
 
 
 def test_each_row_keeps_its_own_adapter_when_another_row_ends():
