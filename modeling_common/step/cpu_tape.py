@@ -5,7 +5,8 @@ with the tensors that they were recorded with.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,19 @@ from ..kernels.dispatch import kernels_for
 from ..kernels.tape import DeferringWatcher
 from ..support.torch_internals import writes_to_an_argument
 from .audit import reads_values
+
+
+@contextmanager
+def launching_at_once() -> Iterator[None]:
+    """Lets the native kernels run directly while operators are watched.
+
+    They would otherwise go through custom operators, whose first call imports torch's compiler: seconds, and 150 MB.
+    """
+    library.thread_state.recorder = lambda packed, _: library.run(packed)
+    try:
+        yield
+    finally:
+        library.thread_state.recorder = None
 
 
 class Tape(DeferringWatcher):

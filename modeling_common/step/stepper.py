@@ -14,7 +14,7 @@ from torch import Tensor
 from ..storage.buffers import CacheStorage
 from ..support import torch_internals
 from .audit import audit
-from .cpu_tape import Tape
+from .cpu_tape import Tape, launching_at_once
 from .cuda_graph import CudaGraph
 from .feeds import Feed, Rectangle, bounds_of, lie_side_by_side, run_packed, run_rectangle
 from .inspection import Inspection, has_standard_call
@@ -182,7 +182,8 @@ class Stepper:
         recordings, step = self.recordings, self._step_for(shape, inputs, self.compiles)
         with _one_recording:
             if not recordings.is_audited:
-                logits, problem = audit(self._step_for(shape, inputs, compiles=False))
+                with nullcontext() if recorder.is_graph else launching_at_once():
+                    logits, problem = audit(self._step_for(shape, inputs, compiles=False))
                 recordings.is_audited = True
                 if problem is not None:
                     self._give_up(problem)
