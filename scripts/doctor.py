@@ -1,6 +1,8 @@
 """Show versions, devices, and which attention kernel each family gets and why.
 
-It downloads nothing. The exit status is 1 if a kernel fails its comparison with eager attention.
+With CONFIG it checks that model, and on a GPU also the Triton kernels of its steps. It downloads no weights.
+With --compile-for it needs no GPU: it compiles those kernels, and lists their registers, spills and shared memory.
+The exit status is 1 if a kernel fails its probe, spills in a decode step, or needs more shared memory than there is.
 """
 
 import argparse
@@ -8,19 +10,29 @@ import importlib.metadata
 import platform
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ..auto import FAMILIES
-from ..modeling_common.backends import selection
+from ..auto import FAMILIES, AutoConfig, AutoModelForCausalLM
+from ..modeling_common.backends import flash_triton, probe, selection
+from ..modeling_common.backends.cuda import shape_obstacle
 from ..modeling_common.backends.interface import Needs
-from ..modeling_common.checkpoint.loading import skeleton
+from ..modeling_common.config import ModelConfig
 from ..modeling_common.kernels.cpu import library
+from ..modeling_common.kernels.gpu import card
+from ..modeling_common.step import rehearsal
+from ..modeling_common.step.model import LanguageModel
+from ..modeling_common.weights import FORMATS
 
-PACKAGES = ("fa-models", "torch", "flash-attn", "safetensors", "tokenizers", "huggingface_hub")
+META = torch.device("meta")
+PACKAGES = ("fa-models", "torch", "triton", "flash-attn", "safetensors", "tokenizers", "huggingface_hub")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a hub id, a folder, a config.json or a GGUF file")
+    parser.add_argument("--compile-for", nargs="+", choices=card.ARCHITECTURES, metavar="ARCH", help="%(choices)s")
+    parser.add_argument("--quantize", choices=FORMATS, help="check CONFIG's kernels for weights in this format")
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
@@ -30,9 +42,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.config is None and (args.compile_for or args.quantize):
+        raise ValueError("--compile-for and --quantize need a CONFIG, whose shapes the kernels are made for.")
+    # A config's defaults are those of a released model.
+    configs = [AutoConfig.from_pretrained(args.config)] if args.config else [x.config_class() for x in FAMILIES]
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in PACKAGES:
         print(package, _version(package))
+    if args.compile_for:
+        return int(_compile(configs[0], args))
     if not torch.cuda.is_available():
         reason = f"torch is built for CUDA {torch.version.cuda}, but finds no GPU"
         print("No CUDA device:", reason if torch.version.cuda else "this build of torch has no CUDA")
@@ -40,10 +58,11 @@ def run(args: argparse.Namespace) -> int:
     any_is_wrong = False
     for device, description in _devices():
         print(f"\n{device}: {description}")
-        for family in FAMILIES:
-            model = skeleton(family, family.config_class())  # a config's defaults are those of a released model
-            needs = model.attention_needs(device, getattr(torch, args.dtype))
-            any_is_wrong |= _report(family.config_class.model_type, needs)
+        for config in configs:
+            needs = _two_layers(config, args).attention_needs(device, getattr(torch, args.dtype))
+            any_is_wrong |= _report(config.model_type, needs)
+        if args.config and device.type == "cuda":
+            any_is_wrong |= _probe_steps(configs[0], args, device)
     return int(any_is_wrong)
 
 
@@ -82,3 +101,70 @@ def _report(family: str, needs: Needs) -> bool:
         elif verdict.backend.is_probed:
             print("    its probe agrees with eager")
     return any(verdict.is_wrong for verdict in verdicts)
+
+
+def _two_layers(config: ModelConfig, args: argparse.Namespace, device: torch.device = META) -> LanguageModel:
+    """Two layers have every kind of window and of launch that more would."""
+    values = config.to_dict()
+    layers = min(2, config.num_hidden_layers)
+    values |= {"num_hidden_layers": layers} | (
+        {"layer_types": types[:layers]} if (types := values.get("layer_types")) else {}
+    )
+    options = {"device": device, "dtype": args.dtype, "attn_implementation": "sdpa"}
+    model = AutoModelForCausalLM.from_config(type(config).from_dict(values), **options).eval()
+    if args.quantize:
+        rehearsal.give_random_blocks(model, FORMATS[args.quantize])
+    return model
+
+
+def _triton_obstacle(model: LanguageModel) -> str | None:
+    return card.import_problem() or shape_obstacle(model.attention_needs(META, model.dtype), card.HALF_DTYPES)
+
+
+def _probe_steps(config: ModelConfig, args: argparse.Namespace, device: torch.device) -> bool:
+    """Prints the verdict on each kind of launch in the model's steps. Returns whether one steps aside."""
+    if problem := card.obstacle(device) or _triton_obstacle(_two_layers(config, args)):
+        print(f"    no Triton kernel: {problem}")
+        return False
+    model, gpu = _two_layers(config, args, device), card.card_of(device)
+    if problem := probe.mismatch(flash_triton.BACKEND, model.attention_needs(device, model.dtype)):
+        print(f"    not flash_triton: {problem}")
+        return True
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the verdicts say the same
+        for shape in (*rehearsal.DECODE_STEPS, rehearsal.PROMPT_STEP):
+            rehearsal.rehearse(model, gpu, *shape)
+    for kind, problem in gpu.verdicts.items():
+        print(f"    {kind}: {f'steps aside, because {problem}' if problem else 'agrees with torch'}")
+    return any(gpu.verdicts.values())
+
+
+def _compile(config: ModelConfig, args: argparse.Namespace) -> bool:
+    """Prints what each kernel takes of each architecture. Returns whether one takes too much."""
+    if card.is_interpreting():
+        raise ValueError("Triton compiles nothing while TRITON_INTERPRET is set.")
+    model, takes_too_much = _two_layers(config, args), False
+    if problem := _triton_obstacle(model):
+        raise ValueError(f"The Triton kernels can't serve this model: {problem}.")
+    from ..modeling_common.kernels.gpu.compiling import AbsentCard, Variant
+
+    for architecture in args.compile_for:
+        gpu = AbsentCard.of(architecture)
+        for shape in rehearsal.DECODE_STEPS:
+            rehearsal.rehearse(model, gpu, *shape)
+        decoding = set(gpu.launches)
+        rehearsal.rehearse(model, gpu, *rehearsal.PROMPT_STEP)
+        variants = list(dict.fromkeys(gpu.launches))
+        print(f"\n{architecture}, with {gpu.shared_memory:,} bytes of shared memory for a program")
+        print("  registers  spilled   shared  step    kernel")
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for variant, usage in zip(variants, pool.map(Variant.compile, variants), strict=True):
+                step, problem = "decode" if variant in decoding else "prompt", ""
+                if usage.shared > gpu.shared_memory:
+                    problem = "  FAILS: too much shared memory"
+                elif usage.spilled and variant in decoding:
+                    problem = "  FAILS: it spills"
+                takes_too_much |= bool(problem)
+                figures = f"{usage.registers:11}{usage.spilled:9}{usage.shared:9,}"
+                print(f"{figures}  {step}  {variant.label}{problem}", flush=True)
+    return takes_too_much

@@ -18,6 +18,7 @@ from tests.doubles import aten_flash, flash_attn_cuda, kernel
 
 FLASH, TRITON = "flash_attention_2", "flash_triton"
 PROVIDERS = {"package": flash_package.BACKEND, "torch": flash_torch.BACKEND, "triton": flash_triton.BACKEND}
+FLASH_KERNELS = selection.flash_kernels
 # Error as a share of the logits' norm. test_logits.py checks that dropping a window, a cap or a scale gives more.
 HALF_TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.08}
 
@@ -43,7 +44,7 @@ def pretend_cuda(*providers, fault=None, capability=(9, 0), any_dtype=False):
         def patch(owner, name, value):
             stack.enter_context(mock.patch.object(owner, name, value))
 
-        patch(selection, "flash_kernels", lambda device: tuple(PROVIDERS.values()))
+        patch(selection, "flash_kernels", lambda _, name: FLASH_KERNELS(torch.device("cuda"), name))
         patch(cuda, "capability", lambda device: capability)
         patch(flash_torch, "is_built", lambda: "torch" in providers)
         if "triton" not in providers:
@@ -100,7 +101,7 @@ class Runner:
             with pretend_cuda(self.provider, any_dtype=self.dtype == torch.float32):
                 yield
         else:
-            with mock.patch.object(selection, "flash_kernels", lambda device: (PROVIDERS[self.provider],)):
+            with mock.patch.object(selection, "flash_kernels", lambda *_: (PROVIDERS[self.provider],)):
                 yield
 
     def load(self, family, **overrides):

@@ -81,7 +81,7 @@ class Needs:
     head_dim: int
     windows: frozenset[int | None]
     softcap: float | None
-    group: int = 4  # query heads for each KV head
+    group: int = 1  # query heads for each KV head
 
 
 @dataclass(frozen=True)

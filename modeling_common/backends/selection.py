@@ -21,15 +21,19 @@ class Verdict:
     is_wrong: bool = False  # it could run, and failed its probe
 
 
-def flash_kernels(device: torch.device) -> tuple[Backend, ...]:
+def flash_kernels(device: torch.device, implementation: str | None) -> tuple[Backend, ...]:
     """In the order in which they are tried."""
-    on_cuda = (flash_package.BACKEND, flash_torch.BACKEND, flash_triton.BACKEND)
+    if implementation == TRITON:
+        return (flash_triton.BACKEND,)
+    # Ours is faster than torch's, which is the FlashAttention-2 that the name asks for.
+    built_in = (flash_torch, flash_triton) if implementation == FLASH else (flash_triton, flash_torch)
+    on_cuda = tuple(module.BACKEND for module in (flash_package, *built_in))
     return {"cpu": (flash_cpu.BACKEND,), "cuda": on_cuda}.get(device.type, ())
 
 
 def judge_flash_kernels(needs: Needs, implementation: str | None = None) -> Iterator[Verdict]:
     """Up to and including the first one that can run, and passes its probe."""
-    for backend in (flash_triton.BACKEND,) if implementation == TRITON else flash_kernels(needs.device):
+    for backend in flash_kernels(needs.device, implementation):
         if problem := _obstacle(backend, needs):
             yield Verdict(backend, problem)
             continue

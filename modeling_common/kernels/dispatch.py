@@ -3,19 +3,17 @@
 from typing import TYPE_CHECKING, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..support.torch_internals import is_transformed
 from .cpu import library, ops
 from .cpu.ops import ACTIVATIONS
 from .gpu import card
+from .plain import PLAIN_TYPES, are_plain
 
 if TYPE_CHECKING:
     from .gpu.fusion import Fuser
 
 __all__ = ["ACTIVATIONS", "PLAIN_TYPES", "Kernels", "gpu_kernels_for", "is_traced", "kernels_for"]
-
-PLAIN_TYPES = (Tensor, nn.Parameter)  # other libraries' quantised and distributed tensors are subclasses
 
 
 class Kernels(Protocol):
@@ -47,14 +45,14 @@ def is_traced() -> bool:
 
 
 def kernels_for(first: Tensor, *others: Tensor | None) -> Kernels | None:
-    """The kernels that take these tensors with nothing lost: no gradient, autocast or tensor subclass.
+    """The kernels that take these tensors with nothing lost, or None.
 
     A GPU's serve only a step that is being recorded. Launched one by one from Python, they would save no time.
     """
     if _fuser() is not None:
         return gpu_kernels_for(first, *others)
     is_native = first.is_cpu and library.AVAILABLE and first.dtype in library.DTYPES
-    return ops if is_native and _loses_nothing(first, *others) else None
+    return ops if is_native and are_plain(first, *others) else None
 
 
 def gpu_kernels_for(first: Tensor, *others: Tensor | None) -> "Fuser | None":
@@ -65,22 +63,7 @@ def gpu_kernels_for(first: Tensor, *others: Tensor | None) -> "Fuser | None":
         from .gpu.fusion import Fuser
 
         fuser = Fuser(card.card_of(first.device))
-    is_taken = first.device == fuser.card.device and first.dtype in fuser.card.dtypes and first.numel() > 0
-    return fuser if is_taken and _loses_nothing(first, *others) else None
-
-
-def _loses_nothing(first: Tensor, *others: Tensor | None) -> bool:
-    differentiating, device = torch.is_grad_enabled(), first.device
-    for tensor in (first, *others):
-        if tensor is not None and (
-            type(tensor) not in PLAIN_TYPES
-            or tensor.dtype is not first.dtype
-            or tensor.device != device
-            or tensor.layout is not torch.strided
-            or (differentiating and tensor.requires_grad)
-        ):
-            return False
-    return not (torch.is_autocast_enabled("cuda" if first.is_cuda else "cpu") or is_transformed())
+    return fuser if fuser.takes(first, *others) else None
 
 
 def _fuser() -> "Fuser | None":

@@ -1,5 +1,6 @@
-"""The only part of decoding that needs a GPU."""
+"""Records a step as a CUDA graph, with this project's Triton kernels wherever they can run."""
 
+import functools
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,20 +8,24 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from ..kernels.gpu import card
 from ..support import torch_internals
 
 
 class CudaGraph:
-    """Runs `step` once, by capturing and replaying it. `replay()` refills `output`."""
+    """Captures `step`, which can be run any number of times with the same effect. `replay()` refills `output`.
 
-    def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
-        self.graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-        with (
-            torch.cuda.device(device),
-            _isolated(stream.device.index),
-            torch.cuda.stream(stream),  # restores the caller's stream, which a failed capture would not
-            torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"),  # other threads go on
-        ):
+    A step that runs code from `torch.compile` needs `fuses=False`: its kernels would not wait for ours.
+    """
+
+    def __init__(self, step: Callable[[], Tensor], device: torch.device, fuses: bool = True) -> None:
+        if fuses and card.obstacle(device) is None:
+            from ..kernels.gpu.fusion import Fuser
+
+            step = functools.partial(Fuser(card.card_of(device)).run, step)
+        step()  # kernels are compiled and probed, and libraries set themselves up, none of which can be captured
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(device), _capturing(self.graph, device):
             self.output = step()
         self.replay()
 
@@ -28,19 +33,37 @@ class CudaGraph:
         self.graph.replay()
 
 
+@functools.cache
+def _stream_and_pool(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    """Where every capture on a GPU runs, and memory for nothing but that stream's cuBLAS workspaces.
+
+    A graph points into the workspace, which torch frees whenever anyone clears them. Freed into this pool, it stays.
+    """
+    return torch.cuda.Stream(device, priority=-1), torch.cuda.MemPool()  # torch hands out these streams least often
+
+
 @contextmanager
-def _isolated(gpu: int) -> Iterator[None]:
-    """Keeps a capture and the rest of the process from spoiling each other."""
-    with ExitStack() as afterwards:
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    """Keeps a capture and the rest of the process from spoiling each other, even if it fails."""
+    stream, workspaces = _stream_and_pool(device)
+    with torch.cuda.stream(stream), ExitStack() as afterwards:
+        square, product = torch.ones(2, 16, 16, dtype=torch.float16, device=device)
+        with torch.cuda.use_mem_pool(workspaces):  # cuBLAS and cuBLASLt each take theirs now, if they have none
+            torch.mm(square, square, out=product)
+            torch.addmm(square[0], square, square, out=product)
         if gc.isenabled():  # destroying another graph would invalidate the capture
             gc.disable()
             afterwards.callback(gc.enable)
-        # cuBLAS keeps a workspace for each stream. This graph must get one in its own memory, and share it with none.
-        torch_internals.clear_cublas_workspaces()
-        afterwards.callback(torch_internals.clear_cublas_workspaces)
+        pool = torch.cuda.graph_pool_handle()
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads go on
         try:
             yield
-        except RuntimeError:  # torch 2.11 leaves the generator marked as capturing, and sampling would then raise
-            generator = torch.cuda.default_generators[gpu]
-            generator.graphsafe_set_state(generator.clone_state())
-            raise
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError:  # torch 2.11 then leaves its allocator and its generator marked as capturing
+                graph.reset()
+                torch_internals.abandon_capture_pool(stream.device.index, pool)
+                generator = torch.cuda.default_generators[stream.device.index]
+                generator.graphsafe_set_state(generator.clone_state())
+                raise

@@ -27,7 +27,8 @@ HOST = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Recorder:
-    record: Callable[[Callable[[], Tensor], torch.device], Recording]  # it also runs the step
+    # Takes the step, its device and whether its operations may be fused. It also runs the step.
+    record: Callable[[Callable[[], Tensor], torch.device, bool], Recording]
     is_graph: bool  # a CUDA graph runs ahead of the host, hardly notices spare rows, and is worth keeping between calls
 
     def rows_for(self, rows: int) -> int:
@@ -37,7 +38,7 @@ class Recorder:
 
 
 CUDA_GRAPH = Recorder(CudaGraph, is_graph=True)
-CPU_TAPE = Recorder(lambda step, _: Tape(step), is_graph=False)
+CPU_TAPE = Recorder(lambda step, *_: Tape(step), is_graph=False)
 
 # Process-wide, like what it guards: torch allows one capture at a time, and two overlapping dispatch modes would leave
 # one of its global flags set.
@@ -178,7 +179,7 @@ class Stepper:
         return step
 
     def _record(self, recorder: Recorder, shape: Shape, inputs: Rectangle) -> Tensor:
-        """A model's first decode step is audited in place of being recorded."""
+        """A model's first decode step is audited. A graph is then recorded at once, as its kernels round differently."""
         recordings, step = self.recordings, self._step_for(shape, inputs, self.compiles)
         with _one_recording:
             if not recordings.is_audited:
@@ -187,9 +188,10 @@ class Stepper:
                 recordings.is_audited = True
                 if problem is not None:
                     self._give_up(problem)
-                return logits
+                if problem is not None or not recorder.is_graph:
+                    return logits
             try:
-                recording = recorder.record(step, self.device)
+                recording = recorder.record(step, self.device, not self.compiles)
             except RuntimeError as error:
                 self._give_up(str(error))
                 return step()

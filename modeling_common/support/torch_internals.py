@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -142,10 +142,6 @@ def flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.ops.aten._flash_attention_forward(*args, **kwargs)[0]
 
 
-def clear_cublas_workspaces() -> None:
-    torch._C._cuda_clearCublasWorkspaces()
-
-
 def mark_as_parameter(wrapper: torch.Tensor) -> Any:
     """What `nn.Parameter` does to a tensor subclass, but in place and without running an operator on it.
 
@@ -153,3 +149,10 @@ def mark_as_parameter(wrapper: torch.Tensor) -> Any:
     """
     wrapper._is_param = True  # type: ignore[attr-defined]
     return wrapper
+
+
+def abandon_capture_pool(gpu: int, pool: Any) -> None:
+    """Stops the allocator from serving a capture that failed, and frees its memory."""
+    with suppress(RuntimeError):  # a newer torch has done so itself
+        torch._C._cuda_endAllocateToPool(gpu, pool)
+        torch._C._cuda_releasePool(gpu, pool)

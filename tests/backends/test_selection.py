@@ -66,11 +66,11 @@ def test_where_flash_cannot_run_the_default_is_sdpa_and_asking_for_it_raises(pro
 
 
 @runners.only([runners.INTERPRETED])
-def test_our_triton_kernel_serves_what_torchs_cannot_and_can_be_asked_for(runner):
+def test_our_triton_kernel_serves_what_torchs_cannot_and_is_the_default(runner):
     with pretend_cuda("torch", "triton"):
         assert load("llama", FLASH).attention_kernel == TORCH
         assert load("gemma2", FLASH).attention_kernel == load("gemma2").attention_kernel == TRITON
-        assert load("llama", "flash_triton").attention_kernel == TRITON
+        assert load("llama", "flash_triton").attention_kernel == load("llama").attention_kernel == TRITON
 
 
 def test_flash_triton_on_a_cpu_needs_the_interpreter(monkeypatch):
@@ -198,7 +198,7 @@ def test_a_wrong_kernel_is_refused_or_replaced_with_one_warning(provider, fault,
 def test_after_a_wrong_kernel_the_next_is_tried(monkeypatch):
     wrong = dataclasses.replace(flash_package.BACKEND, attend=lambda query, *_: query, obstacle=None)
     with pretend_cuda("torch"), pytest.warns(UserWarning, match=f"Using {TORCH}. {PACKAGE}: its probe differs"):
-        monkeypatch.setitem(runners.PROVIDERS, "package", wrong)
+        monkeypatch.setattr(flash_package, "BACKEND", wrong)
         assert load(implementation=FLASH).attention_kernel == TORCH
 
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fa_models.modeling_common.kernels import dispatch
+from fa_models.modeling_common.kernels.gpu import card
 from fa_models.modeling_common.step import cuda_graph, stepper
 from fa_models.modeling_common.support import torch_internals
 
@@ -55,14 +56,31 @@ class Capture(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def installed():
-    """Makes `generate` treat a CPU model as one on a GPU. Yields counts, the live graphs, and a switch to fail."""
+def installed(fuses=False):
+    """Makes `generate` treat a CPU model as one on a GPU. Yields counts, the live graphs, and a switch to fail.
+
+    With `fuses`, a step takes the Triton kernels, under the interpreter.
+    """
     log = SimpleNamespace(captures=0, replays=0, alive=weakref.WeakSet(), fails=False, generator=mock.Mock())
+    log.capturing, log.abandon_pool = None, mock.Mock()
 
     class Graph:
         def __init__(self):
             self.nodes = []
             log.alive.add(self)
+
+        def capture_begin(self, pool, capture_error_mode):
+            log.captures, log.capturing = log.captures + 1, Capture(self).__enter__()
+
+        def capture_end(self):
+            capture, log.capturing = log.capturing, None
+            capture.__exit__(None, None, None)
+            capture.undo()
+            if log.fails:
+                raise RuntimeError("operation failed due to a previous error during capture")
+
+        def reset(self):
+            self.nodes.clear()
 
         def replay(self):
             log.replays += 1
@@ -70,33 +88,33 @@ def installed():
                 for recorded, fresh in zip(results, tree_leaves(func(*args, **kwargs)), strict=False):
                     recorded.copy_(fresh)
 
-    @contextlib.contextmanager
-    def capturing(graph, **_):
-        log.captures += 1
-        capture = Capture(graph)
-        try:
-            with capture:
-                yield
-        finally:
-            capture.undo()
-        if log.fails:
-            raise RuntimeError("operation failed due to a previous error during capture")
+    launch, kernels_for, obstacle = card.Card.launch, dispatch.kernels_for, card.obstacle
+
+    def launch_or_capture(*arguments, **constants):
+        if log.capturing is None or card.thread_state.fuser is None:
+            return launch(*arguments, **constants)
+        return log.capturing.graph.nodes.append((launch, arguments, constants, []))
+
+    def only_triton(*tensors):
+        return kernels_for(*tensors) if card.thread_state.fuser else None
 
     cuda = SimpleNamespace(
         CUDAGraph=Graph,
-        Stream=lambda device: SimpleNamespace(device=torch.device("cuda", 0)),
         device=contextlib.nullcontext,
         stream=contextlib.nullcontext,
-        graph=capturing,
+        use_mem_pool=contextlib.nullcontext,
+        graph_pool_handle=object,
         default_generators=[log.generator],
     )
-    fake_torch = SimpleNamespace(cuda=cuda)
+    stream = SimpleNamespace(device=torch.device("cuda", 0))
+    gpu_card = SimpleNamespace(obstacle=obstacle if fuses else lambda _: "not wanted", card_of=card.card_of)
     with (
-        mock.patch.object(cuda_graph, "torch", fake_torch),
+        mock.patch.object(cuda_graph, "torch", SimpleNamespace(**{**vars(torch), "cuda": cuda})),
+        mock.patch.object(cuda_graph, "_stream_and_pool", lambda _: (stream, None)),
+        mock.patch.object(cuda_graph, "card", gpu_card),
+        mock.patch.object(card.Card, "launch", launch_or_capture),
         mock.patch.object(stepper, "recorder_for", lambda *_: stepper.CUDA_GRAPH),
-        mock.patch.object(torch_internals, "clear_cublas_workspaces"),
-        mock.patch.object(
-            dispatch, "kernels_for", lambda *_: None
-        ),  # a GPU runs torch's operators, not the native kernels
+        mock.patch.object(torch_internals, "abandon_capture_pool", log.abandon_pool),
+        mock.patch.object(dispatch, "kernels_for", only_triton),  # a GPU doesn't run the native CPU kernels
     ):
         yield log

@@ -34,7 +34,7 @@ def test_a_chats_turn_costs_only_its_new_tokens(runner, count_fed):
         chat = out.sequences[0].tolist()
 
 
-@runners.only([*runners.CPU, *runners.DOUBLED[:2], runners.GPU[0]])
+@runners.only([*runners.CPU, *runners.DOUBLED[:2], *runners.GPU])
 def test_a_used_cache_gives_what_a_cold_one_does(runner):
     model, rng, rows = runner.load("mistral"), random.Random(0), [PROMPT] * 3
     cache = runner.cache(model, batch=3, length=64)
@@ -110,7 +110,7 @@ def test_prompt_lookup_takes_fewer_steps_when_the_text_repeats(model, count_fed)
 
 
 @pytest.mark.parametrize("settings", [{}, {"prefill_chunk_size": 5}])
-@runners.only([*runners.CPU, runners.GPU[0]])
+@runners.only([*runners.CPU, *runners.GPU])
 def test_longrope_rows_cross_the_threshold_one_by_one(runner, settings):
     model, rows = (
         runner.load("phi3", **tiny.LONGROPE),

@@ -90,7 +90,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@runners.only([*runners.CPU, runners.DOUBLED[0], runners.GPU[0]])
+@runners.only([*runners.CPU, runners.DOUBLED[0], runners.INTERPRETED, *runners.GPU])
 def test_architecture_variants(runner, variant):
     family, overrides = VARIANTS[variant]
     model, tokens = runner.load(family, **overrides), tiny.tokens(20)

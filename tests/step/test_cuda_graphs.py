@@ -8,14 +8,15 @@ from unittest import mock
 import pytest
 import torch
 
+from fa_models.modeling_common.engine.speculation import PromptLookup
 from fa_models.modeling_common.step import cuda_graph, stepper
 from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
+from tests.step import watching
 
 pytestmark = pytest.mark.filterwarnings("error:The decode step could not be captured")
 FLASH_ON_GPU = [runner for runner in runners.GPU if runner.provider]
-# The package's double reads lengths in Python, so the double of a graph can't record it.
-CAPTURED = [runners.CPU[1], runners.DOUBLED[3], *runners.GPU]
+CAPTURED = [runners.CPU[1], *runners.DOUBLED[2:], *runners.GPU]
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 
@@ -24,7 +25,7 @@ def captures(runner):
     """A mock that counts the graphs."""
     with (
         graph_double.installed() if runner.device == "cpu" else contextlib.nullcontext(),
-        mock.patch.object(cuda_graph, "_isolated", wraps=cuda_graph._isolated) as counter,
+        mock.patch.object(cuda_graph, "_capturing", wraps=cuda_graph._capturing) as counter,
     ):
         yield counter
 
@@ -72,6 +73,27 @@ def test_replay_matches_uncaptured_steps(runner, family, captures):
         runner.assert_close(torch.stack(result.logits), torch.stack(expected))
 
 
+@runners.only(CAPTURED)
+def test_prompt_lookup_checks_its_drafts_in_a_graph(runner, captures):
+    model, prompt = runner.load("mistral"), [5, 6] * 4
+    with watching.steps() as steps, mock.patch.object(PromptLookup, "guess", lambda *_: [5, 6, 5]):
+        out = model.generate(runner.tensor([prompt]), max_new_tokens=8, prompt_lookup_num_tokens=3, **WITH_LOGITS)
+    assert captures.called and any(1 < step[0] <= 4 for step in steps)
+    runner.assert_close(torch.cat(out.logits), tiny.reference("mistral", out.sequences[0, :-1].tolist())[-8:])
+
+
+@runners.only(CAPTURED)
+def test_each_beams_score_is_that_of_its_own_tokens(runner, captures):
+    search = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 0.0, "output_scores": True}
+    out = runner.load("llama").generate(**prompt(runner, 5), max_new_tokens=6, return_dict_in_generate=True, **search)
+    expected = [
+        tiny.reference("llama", beam[:-1].tolist())[-6:].log_softmax(-1).gather(1, beam[-6:, None]).sum()
+        for beam in out.sequences.cpu()
+    ]
+    assert captures.called
+    runner.assert_close(out.sequences_scores, torch.stack(expected))
+
+
 def bytes_held(model):
     if model.device.type == "cuda":
         return torch.cuda.memory_allocated()
@@ -86,7 +108,7 @@ def test_memory_stays_flat_over_many_prompts_and_is_given_back(runner, captures)
         model.generate(**prompt(runner, length), max_new_tokens=4 + length % 5)
         held.append(bytes_held(model))
     assert captures.call_count == 1
-    assert max(held[2:]) <= held[1]  # the second call makes anew the cuBLAS workspace that the capture dropped
+    assert max(held[2:]) <= held[1]
 
     for _ in range(5):
         model.release_graph()
@@ -104,7 +126,7 @@ def test_a_worker_thread_captures_and_another_replays(runner, captures):
     assert torch.equal(model.generate(**call), in_worker) and captures.call_count == 1
 
 
-@runners.only([runners.CPU[1], runners.GPU[4]])
+@runners.only([runners.CPU[1], runners.GPU[-3]])
 def test_sampling_works_after_a_failed_capture(runner, captures, monkeypatch):
     model = runner.load("llama")
     call = {**prompt(runner, 5), "max_new_tokens": 8, "do_sample": True}

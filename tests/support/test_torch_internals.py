@@ -228,3 +228,14 @@ def test_forward_hooks():
         assert [list(hooks.values()) for hooks in (*own, *shared)] == [[min], [max], [], []]
     with everywhere.register_module_forward_pre_hook(min), everywhere.register_module_forward_hook(max):
         assert [list(hooks.values()) for hooks in (*own, *shared)] == [[], [], [min], [max]]
+
+
+@pytest.mark.gpu
+def test_abandon_capture_pool():
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        torch.ones(1, device="cuda")
+        graph.capture_end()
+    internals.abandon_capture_pool(0, pool)  # this capture ended well, so its pool is left alone
+    assert torch._C._cuda_releasePool and any(x["segment_pool_id"] == pool for x in torch.cuda.memory_snapshot())

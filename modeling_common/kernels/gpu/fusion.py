@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...support.torch_internals import unwatched
-from ..dispatch import kernels_for
+from ..plain import are_plain
 from ..tape import DeferringWatcher
 from .blocks import FORMATS
 from .card import Card, thread_state
@@ -42,6 +42,10 @@ class Fuser(DeferringWatcher):
         finally:
             thread_state.fuser = self._waiting = None
         return output
+
+    def takes(self, first: Tensor, *others: Tensor | None) -> bool:
+        is_here = first.device == self.card.device and first.dtype in self.card.dtypes
+        return is_here and first.numel() > 0 and are_plain(first, *others)
 
     def run_waiting(self) -> None:
         waiting, self._waiting = self._waiting, None
@@ -94,7 +98,7 @@ class Fuser(DeferringWatcher):
         return out
 
     def add(self, left: Tensor, right: Tensor) -> Tensor | None:
-        if kernels_for(left, right) is not self or not 0 < left.shape[-1] <= WIDEST_NORM:
+        if not self.takes(left, right) or not 0 < left.shape[-1] <= WIDEST_NORM:
             return None
         out, flat = _output(left, left.shape)
         self._submit(NormsAndSum(_rows(left), residual=_rows(right), total=flat))

@@ -1,0 +1,42 @@
+"""Runs a model's kinds of step on a card with no checkpoint, to find the Triton kernels that it launches."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from ..backends import flash_triton
+from ..kernels.gpu.card import Card
+from ..layers import Linear
+from ..storage.buffers import CacheStorage
+from ..weights import Format, QuantizedWeight
+from .feeds import Feed, Rectangle, run_rectangle
+from .model import LanguageModel
+
+CAPACITY = 1024
+# (rows, tokens): decode steps of one row, of a few, and of so many that cuBLAS multiplies; and a chunk of a prompt.
+DECODE_STEPS = ((1, 1), (4, 1), (32, 1))
+PROMPT_STEP = (1, 128)
+
+
+def rehearse(model: LanguageModel, card: Card, rows: int, tokens: int) -> Tensor:
+    """One fused step on `flash_triton`, as a CUDA graph would record it."""
+    from ..kernels.gpu.fusion import Fuser  # it needs Triton
+
+    cache = CacheStorage()
+    cache.allocate(model.config, rows, CAPACITY, model.device, model.dtype)
+    ids = [token % model.config.vocab_size for token in range(1, tokens + 1)]
+    feeds = [Feed(slot, CAPACITY // 2, ids, False, 1, True) for slot in range(rows)]
+    inputs = Rectangle.of(feeds, model, model.device, names_slots=True)
+    with torch.no_grad(), model.attending_through(flash_triton.BACKEND):
+        return Fuser(card).run(functools.partial(run_rectangle, model, cache, inputs, 1, (0, CAPACITY), True))
+
+
+def give_random_blocks(model: LanguageModel, format: Format) -> None:
+    """Replaces the weight of each linear layer that the format can hold."""
+    for layer in model.modules():
+        if isinstance(layer, Linear) and layer.in_features % format.block_size == 0:
+            shape = layer.out_features, format.row_bytes(layer.in_features)
+            blocks = torch.randint(256, shape, dtype=torch.uint8, device=model.device)
+            blocks[:, 1::2] &= 0x83  # these bytes hold the exponents of the float16 scales, which must stay small
+            layer.weight = nn.Parameter(QuantizedWeight.from_blocks(blocks, format, model.dtype), requires_grad=False)
