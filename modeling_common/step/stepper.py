@@ -179,7 +179,7 @@ class Stepper:
         return step
 
     def _record(self, recorder: Recorder, shape: Shape, inputs: Rectangle) -> Tensor:
-        """A model's first decode step is audited. A graph is then recorded at once, as its kernels round differently."""
+        """A model's first decode step is audited. A graph, whose kernels round differently, follows at once."""
         recordings, step = self.recordings, self._step_for(shape, inputs, self.compiles)
         with _one_recording:
             if not recordings.is_audited:

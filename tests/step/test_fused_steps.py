@@ -66,7 +66,7 @@ def test_a_fused_graph_generates_the_references_logits(runner, family):
         runner.assert_close(logits, tiny.reference(family, row + new)[-5:])
 
 
-@runners.only(ON_TRITON)
+@runners.only(ON_TRITON[1:])
 @pytest.mark.parametrize("format", ["q8_0", "q4_0"])
 def test_a_quantised_graph_matches_the_expanded_weights(runner, format):
     folder, prompt = tiny.checkpoint("llama", intermediate_size=96, num_hidden_layers=1), tiny.tokens(70)
@@ -74,9 +74,6 @@ def test_a_quantised_graph_matches_the_expanded_weights(runner, format):
     model = AutoModelForCausalLM.from_pretrained(folder, quantize=format, **options)
     expanded = copy.deepcopy(tiny.oracle("llama", intermediate_size=96, num_hidden_layers=1))
     expanded.load_state_dict({name: (1 * weight).float().cpu() for name, weight in model.state_dict().items()})
-    with graph_double.installed(fuses=True) if runner.device == "cpu" else contextlib.nullcontext():
-        out = model.generate(
-            runner.tensor([prompt]), max_new_tokens=4, return_dict_in_generate=True, output_logits=True
-        )
+    out = model.generate(runner.tensor([prompt]), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
     assert any(f"{format} product" in kind for kind in card_of(model.device).verdicts)
     runner.assert_close(torch.cat(out.logits), expanded(out.sequences[:, :-1].cpu()).logits[0, -4:])

@@ -25,16 +25,15 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
-    programs: int  # for each processor, when keys are split
 
 
 def tiling_for(queries: int, head_dim: int, card: Card) -> Tiling:
-    is_wide = head_dim > 128
-    if queries <= FEW_QUERIES:
-        return Tiling(16, 32 if is_wide else 64, 4, 3, 2)
+    """For sm90, the best of those that were timed on an H200. The others fit 99 KiB of shared memory."""
+    is_wide, is_few = head_dim > 128, queries <= FEW_QUERIES
     if card.capability == 90:
-        return Tiling(128, 64, 8, 2 if is_wide else 3, 1)
-    return Tiling(64, 32, 8, 2, 1) if is_wide else Tiling(128, 64, 8, 2, 1)  # within 99 KiB of shared memory
+        return Tiling(16, 64, 4, 3) if is_few else Tiling(128, 64, 8, 2 if is_wide else 3)
+    keys = 32 if is_wide else 64
+    return Tiling(16, keys, 4, 3) if is_few else Tiling(2 * keys, keys, 8, 2)
 
 
 def attend(
@@ -64,7 +63,9 @@ def attend(
     group, window = heads // kv_heads, min(window or capacity, capacity)
     tiling = tiling_for(tokens * group, head_dim, card)
     programs = rows * kv_heads * triton.cdiv(tokens * group, tiling.queries)
-    wanted = tiling.programs * card.processors // programs
+    wanted = card.processors // programs
+    if tokens * group > FEW_QUERIES and wanted < 4:  # merging so many queries would cost more than is gained
+        wanted = 1
     splits = max(1, min(wanted, triton.cdiv(window, tiling.keys), MOST_SPLITS))
     queries = rows * tokens * heads
     parts = query.new_empty((queries * splits if splits > 1 else 1, head_dim), dtype=torch.float32)

@@ -14,9 +14,9 @@ NIBBLES = tl.constexpr(0x0F0F0F0F)
 
 @triton.jit
 def read_octets(matrix, rows, octets, FORMAT: tl.constexpr, ROW_BYTES: tl.constexpr):
-    """Weights 8i to 8i + 7 of `rows`, for each i in `octets`, as levels * scale - offset.
+    """Weights 8i to 8i + 7 of each row in `rows`, for its i in `octets`.
 
-    octets: (n, 1), since Triton spreads the first axis over threads. rows: (1, m). Levels: (n, m, 8); the rest: (n, m).
+    Returns two words, which `levels_of` turns into eight levels; and a scale and an offset: level * scale - offset.
     """
     matrix += rows * ROW_BYTES // 4
     starts = rows * ROW_BYTES % 4 if ROW_BYTES % 4 else 0  # a constant lets the rows share their address arithmetic
@@ -32,11 +32,16 @@ def read_octets(matrix, rows, octets, FORMAT: tl.constexpr, ROW_BYTES: tl.conste
         low, high, scale, offset = _q4_k_or_q5_k(matrix, octets, True)
     else:
         low, high, scale, offset = _q6_k(matrix, starts, octets)
+    return low, high, scale, offset + scale * (32768.0 if FORMAT == "q8_0" else 128.0)
+
+
+@triton.jit
+def levels_of(low, high, FORMAT: tl.constexpr):
+    """(octets, 8) in float32. Joining, unlike broadcasting, keeps an octet in one thread."""
     words, IS_FULL = tl.join(low, high), FORMAT == "q8_0"
     even = tl.join(_raised(words, 0, IS_FULL), _raised(words, 2, IS_FULL))
     odd = tl.join(_raised(words, 1, IS_FULL), _raised(words, 3, IS_FULL))
-    levels = tl.reshape(tl.join(even, odd), (low.shape[0], low.shape[1], 8))
-    return levels, scale, offset + scale * (32768.0 if IS_FULL else 128.0)
+    return tl.reshape(tl.join(even, odd), (low.shape[0], 8))
 
 
 @triton.jit

@@ -80,6 +80,6 @@ def age_problem(capability: tuple[int, int]) -> str | None:
 @functools.cache
 def card_of(device: torch.device) -> Card:
     if is_interpreting():
-        return Card(device, capability=0, processors=4)
+        return Card(device, capability=0, processors=8)
     gpu = torch.cuda.get_device_properties(device)
     return Card(device, 10 * gpu.major + gpu.minor, gpu.multi_processor_count)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...support.torch_internals import unwatched
 from ..plain import are_plain
@@ -63,7 +63,9 @@ class Fuser(DeferringWatcher):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         outputs, inputs = weight.shape
         is_few = 0 < x.numel() <= TOKEN_TILE * inputs
-        if not (is_few and outputs and x.shape[-1] == inputs and inputs % 8 == 0 and weight.is_contiguous()):
+        fits = outputs and x.shape[-1] == inputs and inputs % 8 == 0 and weight.is_contiguous()
+        # The kernel reads its weights ahead of its turn, so they must not be a result of this step.
+        if not (is_few and fits and isinstance(weight, nn.Parameter)):
             return F.linear(x, weight, bias)
         return self._multiply(x, Matrix(weight, bias))
 

@@ -15,29 +15,15 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def take_turn(OVERLAPS: tl.constexpr):
-    """Lets the next kernel start, and waits for the earlier ones to end. Every program calls it before any access."""
+def take_turn(OVERLAPS: tl.constexpr, IS_BRIEF: tl.constexpr = True):
+    """Waits for the earlier kernels to end. Every program calls it before it touches anything but weights.
+
+    A brief kernel then lets the next one start. After a product, that would crowd onto the first processors to end.
+    """
     if OVERLAPS:
-        gdc_launch_dependents()
         gdc_wait()
-
-
-@triton.jit
-def prefetch(start, size):
-    """Asks for `size` bytes to be brought into the second cache level. Needs sm90."""
-    tl.inline_asm_elementwise(
-        """{
-        .reg .pred is_first;
-        mov.u32 $0, %tid.x;
-        setp.eq.u32 is_first, $0, 0;
-        @is_first cp.async.bulk.prefetch.L2.global [$1], $2;
-        }""",
-        "=&r,l,r",
-        [start.to(tl.int64) & -16, size & -16],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+        if IS_BRIEF:
+            gdc_launch_dependents()
 
 
 @triton.jit

@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .blocks import read_octets
+from .blocks import levels_of, read_octets
 from .card import Card
 from .launch import Launch, describe, is_same
-from .primitives import activate, dot, prefetch, put, take_turn
+from .primitives import activate, dot, put, take_turn
 from .rowwise import Gating
 
 TOKEN_TILE = 16  # the least that the matrix units take
@@ -28,13 +28,15 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
-    prefetched: int  # bytes of its rows that a program asks for while it waits for its input
 
 
-def tiling_for(tokens: int, format: str, inputs: int, outputs: int) -> Tiling:
-    if tokens > 1:
-        return Tiling(32, 256, 4, 4 if format == "dense" else 1, 32768)
-    return Tiling(4, 1024, 4, 1, 32768)
+def tiling_for(tokens: int, format: str, outputs: int, card: Card) -> Tiling:
+    """The best of those that were timed on an H200. The last one fits 99 KiB of shared memory."""
+    if format != "dense":
+        return Tiling(4, 1024, 4, 1) if tokens == 1 else Tiling(16, 512, 4, 1)
+    if tokens == 1:
+        return Tiling(2, 2048, 4, 1)
+    return Tiling(64, 256, 4, 4) if card.capability == 90 and outputs >= 3072 else Tiling(32, 256, 4, 4)
 
 
 class BlockFormat(Protocol):
@@ -108,7 +110,7 @@ class Products(Launch):
     def run_kernel(self, card: Card) -> None:
         (tokens, inputs), first = self.x.shape, self.matrices[0]
         sizes = [len(matrix.data) for matrix in self.matrices]
-        tiling = tiling_for(tokens, first.format, inputs, sum(sizes))
+        tiling = tiling_for(tokens, first.format, sum(sizes), card)
         programs = sum(triton.cdiv(size, tiling.rows) for size in (sizes[:1] if self.gating else sizes))
         operands = [(m.words, m.bias, out) for m, out in zip(self.matrices, self.products, strict=True)]
         operands += [(None, None, None)] * (3 - len(operands))
@@ -117,7 +119,6 @@ class Products(Launch):
             (programs * triton.cdiv(tokens, TOKEN_TILE),),
             *(self.x, self.x.stride(0), tokens, *operands[0], *operands[1], *operands[2]),
             self.gating and self.gating.out,
-            tiling.prefetched,
             **dict(zip(("FIRST", "SECOND", "THIRD"), [*sizes, 0, 0], strict=False)),
             ACTIVATION=self.gating and self.gating.activation,
             FORMAT=first.format,
@@ -169,17 +170,18 @@ def expand(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     take_turn(OVERLAPS)
-    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), outputs - 1)
-    start = tl.program_id(1) * COLUMNS
-    weights = _expanded(matrix, rows, start, FORMAT, INPUTS, ROW_BYTES, COLUMNS)
+    first_row, start = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS
+    matrix += tl.program_id(0) * (ROWS * ROW_BYTES // 4)
+    weights = _expanded(matrix, outputs - 1 - first_row, start, FORMAT, INPUTS, ROW_BYTES, ROWS, COLUMNS)
+    rows = tl.minimum(first_row + tl.arange(0, ROWS), outputs - 1)
     columns = start + tl.arange(0, COLUMNS)[None, :]
     put(out + rows[:, None] * INPUTS + columns, weights, columns < INPUTS)
 
 
-@triton.jit(do_not_specialize=["tokens", "prefetched"])
+@triton.jit(do_not_specialize=["tokens"])
 def products(
     x, x_token, tokens, matrix, bias, out, second, second_bias, second_out, third, third_bias, third_out, gated,
-    prefetched, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, ACTIVATION: tl.constexpr,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, ACTIVATION: tl.constexpr,
     FORMAT: tl.constexpr, INPUTS: tl.constexpr, ROW_BYTES: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
@@ -203,26 +205,18 @@ def products(
                         bias = third_bias
 
     first_row = tile * ROWS
-    rows = tl.arange(0, ROWS)
-    if FIRST % ROWS or SECOND % ROWS or THIRD % ROWS:
-        rows = tl.minimum(rows, outputs - 1 - first_row)  # the last one is repeated, with the same result
+    # Past a matrix's end its last row is repeated, with the same result.
+    last_row = outputs - 1 - first_row if FIRST % ROWS or SECOND % ROWS or THIRD % ROWS else ROWS - 1
     skipped = tile.to(tl.int64) * (ROWS * INPUTS if FORMAT == "dense" else ROWS * ROW_BYTES // 4)  # in elements
-    if OVERLAPS and prefetched > 0:  # no kernel writes weights, so they can be fetched while the one before still runs
-        size = tl.minimum(tl.minimum(outputs - first_row, ROWS) * ROW_BYTES, prefetched)
-        prefetch(matrix + skipped, size)
-        if gated is not None:
-            prefetch(second + skipped, size)
-    take_turn(OVERLAPS)
-
     is_token = token < tokens
     if TOKENS > 1:
         x += token.to(tl.int64) * x_token
-    features = first_row + rows[:, None]
+    features = first_row + tl.minimum(tl.arange(0, ROWS), last_row)[:, None]
     places = token.to(tl.int64) * outputs + features
-    result = _multiply(x, is_token, matrix + skipped, rows, FORMAT, INPUTS, ROW_BYTES, COLUMNS)
+    result = _multiply(x, is_token, matrix + skipped, last_row, FORMAT, INPUTS, ROW_BYTES, ROWS, COLUMNS, OVERLAPS)
     result = _finish(result, bias, features, out + places, is_token)
     if gated is not None:
-        factors = _multiply(x, is_token, second + skipped, rows, FORMAT, INPUTS, ROW_BYTES, COLUMNS)
+        factors = _multiply(x, is_token, second + skipped, last_row, FORMAT, INPUTS, ROW_BYTES, ROWS, COLUMNS, False)
         factors = _finish(factors, second_bias, features, second_out + places, is_token)
         put(gated + places, activate(result, ACTIVATION) * factors, is_token)
 
@@ -236,55 +230,81 @@ def _finish(result, bias, features, out, is_token):
 
 @triton.jit
 def _multiply(
-    x,
-    is_token,
-    matrix,
-    rows,
-    FORMAT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    """(rows, tokens) in float32."""
-    ROWS: tl.constexpr = rows.shape[0]
-    IS_RAGGED: tl.constexpr = INPUTS % COLUMNS != 0
-    if is_token.shape[1] == 1:  # each thread keeps its own sums until the end
-        sums = tl.full((COLUMNS // 8, ROWS), 0, tl.float32)
-        for start in range(0, INPUTS // 8, COLUMNS // 8):
-            octets = start + tl.arange(0, COLUMNS // 8)[:, None]
-            columns = octets[:, :, None] * 8 + tl.arange(0, 8)[None, None, :]
-            inside = columns < INPUTS if IS_RAGGED else tl.full(columns.shape, True, tl.int1)
-            inputs = tl.load(x + columns, inside, other=0.0).to(tl.float32)
-            if FORMAT == "dense":
-                weights = tl.load(matrix + columns + rows[None, :, None] * INPUTS, inside, other=0.0)
-                sums += tl.sum(weights.to(tl.float32) * inputs, 2)
-            else:
-                octets = tl.minimum(octets, INPUTS // 8 - 1) if IS_RAGGED else octets
-                levels, scale, offset = read_octets(matrix, rows[None, :], octets, FORMAT, ROW_BYTES)
-                sums += tl.sum(levels * inputs, 2) * scale
-                sums -= tl.sum(inputs, 2) * offset
-        result = tl.sum(sums, 0)[:, None]
-    else:
+    x, is_token, matrix, last_row, FORMAT: tl.constexpr, INPUTS: tl.constexpr, ROW_BYTES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """(rows, tokens) in float32. It takes the program's turn."""
+    if is_token.shape[1] == 1:
+        # No step writes its weights, so the first of them are read while earlier kernels still run.
+        tile = _read_tile(matrix, last_row, 0, FORMAT, INPUTS, ROW_BYTES, ROWS, COLUMNS)
+        take_turn(OVERLAPS, IS_BRIEF=False)
+        sums = _octet_sums(tile, x, 0, FORMAT, INPUTS, ROWS, COLUMNS)
+        for start in range(COLUMNS, INPUTS, COLUMNS):
+            tile = _read_tile(matrix, last_row, start, FORMAT, INPUTS, ROW_BYTES, ROWS, COLUMNS)
+            sums += _octet_sums(tile, x, start, FORMAT, INPUTS, ROWS, COLUMNS)
+        result = tl.sum(sums, 1, keep_dims=True)
+    elif FORMAT == "dense":
+        take_turn(OVERLAPS, IS_BRIEF=False)
+        rows = tl.minimum(tl.arange(0, ROWS), last_row)[:, None]
         result = tl.full((ROWS, is_token.shape[1]), 0, tl.float32)
         for start in range(0, INPUTS, COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
             inputs = tl.load(x + columns[:, None], is_token & (columns < INPUTS)[:, None], other=0.0)
-            if FORMAT == "dense":
-                weights = tl.load(
-                    matrix + rows[:, None] * INPUTS + columns[None, :], (columns < INPUTS)[None, :], other=0.0
-                )
-            else:
-                weights = _expanded(matrix, rows, start, FORMAT, INPUTS, ROW_BYTES, COLUMNS).to(inputs.dtype)
+            weights = tl.load(matrix + rows * INPUTS + columns[None, :], (columns < INPUTS)[None, :], other=0.0)
             result = dot(weights, inputs, result)
+    else:  # a tile has too few rows to share between the warps, so each takes a part of its columns
+        take_turn(OVERLAPS, IS_BRIEF=False)
+        PART: tl.constexpr = min(COLUMNS, 128)
+        parts = tl.full((COLUMNS // PART, ROWS, is_token.shape[1]), 0, tl.float32)
+        for start in range(0, INPUTS, COLUMNS):
+            columns = start + tl.arange(0, COLUMNS // PART)[:, None, None] * PART + tl.arange(0, PART)[None, :, None]
+            inputs = tl.load(x[None, :, :] + columns, is_token[None, :, :] & (columns < INPUTS), other=0.0)
+            weights = _expanded(matrix, last_row, start, FORMAT, INPUTS, ROW_BYTES, ROWS, COLUMNS).to(inputs.dtype)
+            parts = dot(tl.permute(tl.reshape(weights, (ROWS, COLUMNS // PART, PART)), (1, 0, 2)), inputs, parts)
+        result = tl.sum(parts, 0)
     return result
 
 
 @triton.jit
+def _read_tile(
+    matrix, last_row, start, FORMAT: tl.constexpr, INPUTS: tl.constexpr, ROW_BYTES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """ROWS by COLUMNS weights as they are stored, in octets: runs of eight. Past a row's end its last is repeated.
+
+    One flat axis makes Triton give a thread the same octet of each row, so that they share their inputs.
+    """
+    index = tl.arange(0, ROWS * COLUMNS // 8)
+    rows, octets = tl.minimum(index // (COLUMNS // 8), last_row), start // 8 + index % (COLUMNS // 8)
+    if INPUTS % COLUMNS:
+        octets = tl.minimum(octets, INPUTS // 8 - 1)
+    if FORMAT == "dense":
+        tile = (tl.load(matrix + (rows * INPUTS + octets * 8)[:, None] + tl.arange(0, 8)[None, :]),)
+    else:
+        tile = read_octets(matrix, rows, octets, FORMAT, ROW_BYTES)
+    return tile
+
+
+@triton.jit
+def _octet_sums(tile, x, start, FORMAT: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """(ROWS, octets): each octet of a tile times one token's inputs."""
+    columns = start + tl.arange(0, COLUMNS // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    inputs = tl.load(x + columns, columns < INPUTS, other=0.0) if INPUTS % COLUMNS else tl.load(x + columns)
+    inputs = inputs.to(tl.float32)
+    if FORMAT == "dense":
+        sums = tl.sum(tl.reshape(tile[0], (ROWS, COLUMNS // 8, 8)).to(tl.float32) * inputs[None, :, :], 2)
+    else:
+        low, high, scale, offset = tile
+        sums = tl.sum(tl.reshape(levels_of(low, high, FORMAT), (ROWS, COLUMNS // 8, 8)) * inputs[None, :, :], 2)
+        sums = sums * tl.reshape(scale, sums.shape) - tl.sum(inputs, 1)[None, :] * tl.reshape(offset, sums.shape)
+    return sums
+
+
+@triton.jit
 def _expanded(
-    matrix, rows, start, FORMAT: tl.constexpr, INPUTS: tl.constexpr, ROW_BYTES: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """(rows, COLUMNS) in float32. Past a row's end its last weights are repeated."""
-    octets = tl.minimum(start // 8 + tl.arange(0, COLUMNS // 8)[:, None], INPUTS // 8 - 1)
-    levels, scale, offset = read_octets(matrix, rows[None, :], octets, FORMAT, ROW_BYTES)
-    weights = levels * scale[:, :, None] - offset[:, :, None]
-    return tl.reshape(tl.permute(weights, (1, 0, 2)), (rows.shape[0], COLUMNS))
+    matrix, last_row, start, FORMAT: tl.constexpr, INPUTS: tl.constexpr, ROW_BYTES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A quantised tile as (ROWS, COLUMNS) in float32."""
+    low, high, scale, offset = _read_tile(matrix, last_row, start, FORMAT, INPUTS, ROW_BYTES, ROWS, COLUMNS)
+    return tl.reshape(levels_of(low, high, FORMAT) * scale[:, None] - offset[:, None], (ROWS, COLUMNS))

@@ -28,6 +28,9 @@ class Bench:
     def draw(self, *shape, dtype, std=1.0):
         return self.guarded((torch.randn(shape, generator=self.generator) * std).to(dtype))
 
+    def weight(self, *shape, **options):
+        return torch.nn.Parameter(self.draw(*shape, **options), requires_grad=False)
+
     def integers(self, *values):
         return self.guarded(torch.tensor(values, dtype=torch.int32))
 

@@ -79,7 +79,7 @@ def test_the_splits_share_what_is_filled_and_not_the_capacity(bench, monkeypatch
         launch(kernel, grid, *arguments, **constants)
 
     monkeypatch.setattr(bench.card, "launch", keeping)
-    bench.card.processors = 2
+    bench.card.processors = 4
     query, cache = bench.draw(1, 1, 1, 16, dtype=torch.float16), bench.draw(1, 1, 2**17, 16, dtype=torch.float16)
     attention.attend(bench.card, query, cache, cache, bench.integers(512), bench.integers(0), 0.0, 0, 0.0)
     log_sums = merged[1]  # with a scale of 0, a split's sum counts its keys

@@ -25,7 +25,7 @@ def test_only_a_recorded_step_gets_the_triton_kernels(bench):
 
 
 def test_an_operator_sees_a_waiting_result_and_cannot_change_a_waiting_input(bench):
-    x, weight = bench.draw(1, 8, dtype=HALF), bench.draw(8, 8, dtype=HALF)
+    x, weight = bench.draw(1, 8, dtype=HALF), bench.weight(8, 8, dtype=HALF)
     expected = x.double() @ weight.double().T
 
     def step(kernels):
@@ -40,7 +40,7 @@ def test_an_operator_sees_a_waiting_result_and_cannot_change_a_waiting_input(ben
 
 
 def test_operations_that_read_each_others_results_in_another_way_are_not_fused(bench):
-    x, weight = bench.draw(1, 8, dtype=HALF), bench.draw(8, 8, dtype=HALF)
+    x, weight = bench.draw(1, 8, dtype=HALF), bench.weight(8, 8, dtype=HALF)
 
     def step(kernels):
         normed = kernels.rms_norm(x, weight[0], 0.0, 0.0)
@@ -56,7 +56,7 @@ def test_operations_that_read_each_others_results_in_another_way_are_not_fused(b
 
 def layer(bench):
     """A step with a launch of each kind, and its results."""
-    x, weight, cache = (bench.draw(*shape, dtype=HALF) for shape in ((1, 1, 16), (16, 16), (2, 1, 1, 3, 16)))
+    x, weight, cache = (bench.weight(*shape, dtype=HALF) for shape in ((1, 1, 16), (16, 16), (2, 1, 1, 3, 16)))
     table, ends = bench.draw(1, 1, 1, 16, dtype=torch.float32), bench.integers(2)
 
     def run(card):

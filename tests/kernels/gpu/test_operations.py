@@ -61,10 +61,10 @@ def test_the_gate(bench, dtype, activation):
     )
 
 
-@pytest.mark.parametrize(("tokens", "inputs"), [(1, 1032), (1, 8), (3, 264), (16, 40)])
+@pytest.mark.parametrize(("tokens", "inputs"), [(1, 2056), (1, 8), (3, 264), (16, 40)])
 def test_three_products_of_one_input_are_one_launch(bench, dtype, tokens, inputs):
     x = bench.draw(tokens, 1, inputs + 8, dtype=dtype)[..., 8:]
-    layers = [(bench.draw(n, inputs, dtype=dtype, std=0.1), bench.draw(n, dtype=dtype)) for n in (9, 1, 6)]
+    layers = [(bench.weight(n, inputs, dtype=dtype, std=0.1), bench.draw(n, dtype=dtype)) for n in (9, 1, 6)]
     results = bench.run(lambda kernels: [kernels.linear(x, *layer) for layer in layers])
     assert bench.launches == ["products"]
     for result, layer in zip(results, layers, strict=True):
@@ -73,7 +73,7 @@ def test_three_products_of_one_input_are_one_launch(bench, dtype, tokens, inputs
 
 @pytest.mark.parametrize(("tokens", "activation"), [(1, "silu"), (5, "gelu_tanh")])
 def test_two_products_and_their_gate_are_one_launch(bench, dtype, tokens, activation):
-    x, weights = bench.draw(1, tokens, 72, dtype=dtype), [bench.draw(35, 72, dtype=dtype, std=0.2) for _ in range(2)]
+    x, weights = bench.draw(1, tokens, 72, dtype=dtype), [bench.weight(35, 72, dtype=dtype, std=0.2) for _ in range(2)]
 
     def step(kernels):
         gates, values = (kernels.linear(x, weight, None) for weight in weights)
@@ -86,7 +86,7 @@ def test_two_products_and_their_gate_are_one_launch(bench, dtype, tokens, activa
 
 
 def test_a_large_product_is_left_to_torch(bench):
-    x, weight = bench.draw(17, 8, dtype=torch.float16), bench.draw(3, 8, dtype=torch.float16)
+    x, weight = bench.draw(17, 8, dtype=torch.float16), bench.weight(3, 8, dtype=torch.float16)
     bench.assert_close(bench.run(lambda kernels: kernels.linear(x, weight, None)), multiplied(x, weight))
     assert not bench.launches
 
@@ -100,7 +100,7 @@ def test_every_format_has_a_kernel():
 def test_quantised_products(bench, name, tokens, launch):
     """Every bit is random. A row has an odd number of blocks, so that rows start between words too."""
     format, dtype = FORMATS[name], torch.float16 if bench.card.capability else torch.float32
-    count = (1056 if tokens == 1 else 288) // format.block_size | 1
+    count = {1: 1056, 18: 544, 65: 288}[tokens] // format.block_size | 1
     data = torch.randint(256, (6, count, format.block_bytes), generator=bench.generator, dtype=torch.uint8)
     for at in SCALES_AT[name]:
         data[..., at : at + 2] = (torch.randn(6, count, 1, generator=bench.generator) / 1000).half().view(torch.uint8)
@@ -160,7 +160,7 @@ def far_apart(bench, x):
 
 
 def test_tokens_and_slots_that_lie_far_apart(bench):
-    x, weight = bench.draw(3, 1, 1, 16, dtype=torch.float16), bench.draw(5, 16, dtype=torch.float16)
+    x, weight = bench.draw(3, 1, 1, 16, dtype=torch.float16), bench.weight(5, 16, dtype=torch.float16)
     far, cache = far_apart(bench, x), far_apart(bench, torch.zeros_like(x))
     table = torch.ones(3, 1, 1, 16, device=bench.device)
 
