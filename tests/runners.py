@@ -19,6 +19,7 @@ from tests.doubles import aten_flash, flash_attn_cuda, kernel
 FLASH, TRITON = "flash_attention_2", "flash_triton"
 PROVIDERS = {"package": flash_package.BACKEND, "torch": flash_torch.BACKEND, "triton": flash_triton.BACKEND}
 FLASH_KERNELS = selection.flash_kernels
+SLOW_IF_INTERPRETED = pytest.mark.slow if card.is_interpreting() else pytest.mark.gpu
 # Error as a share of the logits' norm. test_logits.py checks that dropping a window, a cap or a scale gives more.
 HALF_TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.08}
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
-from fa_models import AutoModelForCausalLM
+from fa_models import AutoConfig, AutoModelForCausalLM
 from fa_models.modeling_common.kernels.gpu.card import Card, card_of
 from fa_models.modeling_common.step import rehearsal
 from fa_models.modeling_common.weights import FORMATS
@@ -38,9 +38,9 @@ class Counting(TorchDispatchMode):
 @pytest.mark.parametrize(("rows", "tokens", "format"), [(1, 1, None), (2, 4, None), (1, 1, "q8_0")])
 def test_a_layer_is_nine_launches_or_ten(family, rows, tokens, format):
     def launches(layers):
-        config = tiny.oracle(family).config.to_dict() | {"num_hidden_layers": layers, "layer_types": None}
-        config |= {"intermediate_size": 96} | ({"sliding_window": 512} if family != "llama" else {})
-        config = type(AutoModelForCausalLM.from_pretrained(tiny.checkpoint(family)).config).from_dict(config)
+        changes = {"num_hidden_layers": layers, "layer_types": None, "intermediate_size": 96}
+        changes |= {} if family == "llama" else {"sliding_window": 512}
+        config = AutoConfig.from_pretrained(tiny.checkpoint(family), **changes)
         model = AutoModelForCausalLM.from_config(config, device="meta", dtype="bfloat16").eval()
         if format:
             rehearsal.give_random_blocks(model, FORMATS[format])
@@ -48,7 +48,7 @@ def test_a_layer_is_nine_launches_or_ten(family, rows, tokens, format):
             rehearsal.rehearse(model, counting.card, rows, tokens)
         return Counter({name: n for name, n in counting.counts.items() if "zeros" not in name})  # those make the cache
 
-    per_layer = {name: count / 2 for name, count in (launches(4) - launches(2)).items()}
+    per_layer = launches(2) - launches(1)
     assert per_layer == LAYER | ({"gate": 1} if family == "phi3" else {})  # its gates and values are one product
 
 

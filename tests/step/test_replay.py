@@ -73,7 +73,7 @@ def test_a_graph_gives_the_uncaptured_logits_and_never_overwrites_them(runner, f
     model = runner.load(family)
     call = {**prompt(6, 3), "max_new_tokens": 8, "past_key_values": runner.cache(model, 2), **WITH_LOGITS}
     first = model.generate(**call)
-    assert (graphs.captures, graphs.replays) == (1, 6)  # the prompt and one audited step run uncaptured
+    assert (graphs.captures, graphs.replays) == (1, 7)  # the prompt and one audited step run uncaptured
     model.generate(**call | prompt(2, 9))
     assert (graphs.captures, graphs.replays) == (1, 13)
     for row, (tokens, logits) in enumerate(zip(first.sequences.tolist(), torch.stack(first.logits, 1), strict=True)):

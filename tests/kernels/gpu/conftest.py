@@ -94,6 +94,9 @@ def bench(request, monkeypatch):
     return bench
 
 
-@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16][torch.cuda.is_available() :], ids=str)
+HALVES = [pytest.param(dtype, marks=runners.SLOW_IF_INTERPRETED) for dtype in (torch.float16, torch.bfloat16)]
+
+
+@pytest.fixture(params=HALVES if torch.cuda.is_available() else [torch.float32, *HALVES], ids=str)
 def dtype(request):
     return request.param

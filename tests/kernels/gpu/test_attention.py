@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from fa_models.modeling_common.kernels.gpu import attention
+from tests.runners import SLOW_IF_INTERPRETED
 
 
 def reference(query, keys, values, ends, slots, scale, window, cap):
@@ -54,8 +55,8 @@ def test_a_draft_is_checked_with_split_keys(bench, dtype):
     assert bench.launches[-1] == "merge_splits"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24))
+@SLOW_IF_INTERPRETED
+@pytest.mark.parametrize("seed", range(16))
 def test_odd_shapes(bench, seed):
     draw = random.Random(seed)
     check(

@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 
 from fa_models.modeling_common.kernels.gpu import blocks, products
 from fa_models.modeling_common.weights import FORMATS
+from tests.runners import SLOW_IF_INTERPRETED
 
 SCALES_AT = {
     "q8_0": [0],
@@ -95,7 +96,10 @@ def test_every_format_has_a_kernel():
     assert set(blocks.FORMATS) == set(FORMATS)
 
 
-@pytest.mark.parametrize(("tokens", "launch"), [(1, "products"), (18, "products"), (65, "expand")])
+@pytest.mark.parametrize(
+    ("tokens", "launch"),
+    [(1, "products"), *(pytest.param(*x, marks=SLOW_IF_INTERPRETED) for x in ((18, "products"), (65, "expand")))],
+)
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantised_products(bench, name, tokens, launch):
     """Every bit is random. A row has an odd number of blocks, so that rows start between words too."""
