@@ -172,7 +172,7 @@ def test_compile_true_is_captured_once_it_has_compiled(runner, compile_counter):
         for _ in range(2):
             assert torch.equal(model.generate(**call, compile=True), expected)
     assert compile_counter.frame_count == 1, torch._dynamo.utils.guard_failures
-    assert (graphs.captures, graphs.replays) == (1, 9)
+    assert (graphs.captures, graphs.replays) == (1, 10)
 
 
 @runners.only([FLASH])

@@ -38,8 +38,9 @@ class Counting(TorchDispatchMode):
 @pytest.mark.parametrize(("rows", "tokens", "format"), [(1, 1, None), (2, 4, None), (1, 1, "q8_0")])
 def test_a_layer_is_nine_launches_or_ten(family, rows, tokens, format):
     def launches(layers):
-        changes = {"num_hidden_layers": layers, "layer_types": None, "intermediate_size": 96}
+        changes = {"num_hidden_layers": layers, "intermediate_size": 96}
         changes |= {} if family == "llama" else {"sliding_window": 512}
+        changes |= {"layer_types": None} if family == "gemma2" else {}
         config = AutoConfig.from_pretrained(tiny.checkpoint(family), **changes)
         model = AutoModelForCausalLM.from_config(config, device="meta", dtype="bfloat16").eval()
         if format:

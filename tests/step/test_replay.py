@@ -73,9 +73,9 @@ def test_a_graph_gives_the_uncaptured_logits_and_never_overwrites_them(runner, f
     model = runner.load(family)
     call = {**prompt(6, 3), "max_new_tokens": 8, "past_key_values": runner.cache(model, 2), **WITH_LOGITS}
     first = model.generate(**call)
-    assert (graphs.captures, graphs.replays) == (1, 7)  # the prompt and one audited step run uncaptured
+    assert (graphs.captures, graphs.replays) == (1, 7)  # only the prompt runs uncaptured
     model.generate(**call | prompt(2, 9))
-    assert (graphs.captures, graphs.replays) == (1, 13)
+    assert (graphs.captures, graphs.replays) == (1, 14)
     for row, (tokens, logits) in enumerate(zip(first.sequences.tolist(), torch.stack(first.logits, 1), strict=True)):
         runner.assert_close(logits, tiny.reference(family, tokens[3 * row :])[-9:-1])
 

@@ -56,8 +56,8 @@ def test_operations_that_read_each_others_results_in_another_way_are_not_fused(b
 
 def layer(bench):
     """A step with a launch of each kind, and its results."""
-    x, weight, cache = (bench.weight(*shape, dtype=HALF) for shape in ((1, 1, 16), (16, 16), (2, 1, 1, 3, 16)))
-    table, ends = bench.draw(1, 1, 1, 16, dtype=torch.float32), bench.integers(2)
+    x, weight, cache = (bench.weight(*shape, dtype=HALF) for shape in ((1, 1, 8), (8, 8), (2, 1, 1, 3, 8)))
+    table, ends = bench.draw(1, 1, 1, 8, dtype=torch.float32), bench.integers(2)
 
     def run(card):
         kernels, fresh = fusion.Fuser(card), cache.clone()
