@@ -56,7 +56,8 @@ setup(
         "bench": ["transformers>=5", "llama-cpp-python", "gguf"],
         "test": [
             *("pytest", "pytest-xdist", "build", "ruff", "mypy", "types-tqdm", "import-linter"),
-            *("transformers>=5", "peft", "torchao", "einops", "gguf", "triton; sys_platform == 'linux'"),
+            *("transformers>=5", "peft", "torchao", "einops", "triton; sys_platform == 'linux'"),
+            *("gguf", "sentencepiece"),
         ],
     },
     entry_points={"console_scripts": ["fa-models = fa_models.scripts.main:main"]},
