@@ -19,6 +19,7 @@ from ..weights.memory import allocate
 from . import gguf_files, safetensors_files
 from .stored import Stored
 
+QUANTIZING_COPIES = 8  # quantising makes about this many float copies of a piece, so its pieces are smaller
 ReadShare = Callable[[str, Any], Tensor]  # from a tensor's name and its view, the part that this process holds
 
 
@@ -104,11 +105,12 @@ def _fill(weight: Tensor, view: Any, are_blocks: bool) -> None:
     if weight.dim() < 2:
         weight.copy_(view[...])
         return
-    for rows in pieces(len(weight), math.prod(weight.shape[1:])):
+    is_quantizing = isinstance(weight, QuantizedWeight) and not are_blocks
+    for rows in pieces(len(weight), math.prod(weight.shape[1:]) * (QUANTIZING_COPIES if is_quantizing else 1)):
         if not isinstance(weight, QuantizedWeight):
             weight[rows] = view[rows]
         else:
-            weight.fill(view[rows] if are_blocks else weight.format.to_blocks(view[rows]), rows.start)
+            weight.fill(weight.format.to_blocks(view[rows]) if is_quantizing else view[rows], rows.start)
 
 
 def _other_table(model: LanguageModel, name: str) -> nn.Parameter:

@@ -30,6 +30,8 @@ ENDS_OF_TURN = (
     "<|endoftext|>",
     "<end_of_turn>",
 )
+# These end a text only as control tokens. In Gemma-2's vocabulary, </s> is an HTML tag.
+ENDS_OF_TEXT = ("</s>", "<eos>", "<\uff5cend▁of▁sentence\uff5c>")
 SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -172,7 +174,8 @@ def generation_config(file: GgufFile) -> dict[str, Any]:
     kinds = file.get("tokenizer.ggml.token_type", np.ndarray, np.empty(0)).tolist()
     stops = [token_id(file, name) for name in ("eos", "eot", "eom")]
     pairs = enumerate(zip(tokens, kinds, strict=False))
-    stops += [index for index, (text, kind) in pairs if kind in (CONTROL, USER_DEFINED) and text in ENDS_OF_TURN]
+    ends = {CONTROL: ENDS_OF_TURN + ENDS_OF_TEXT, USER_DEFINED: ENDS_OF_TURN}
+    stops += [index for index, (text, kind) in pairs if text in ends.get(kind, ())]
     sampling = {name: file.get(f"general.sampling.{key}", float, 0) for key, name in SAMPLING_KEYS.items()}
     return {
         "eos_token_id": [index for index in dict.fromkeys(stops) if index is not None] or None,

@@ -80,12 +80,13 @@ class Source:
         """The file's local path, or None if the checkpoint has no such file."""
         if self.folder is not None:
             return self.folder / filename if (self.folder / filename).is_file() else None
+        local = "file" if self.name.endswith(".gguf") else "folder"  # what the name may have been meant as
         try:
             return None if self._is_known_absent(filename) else self._download(filename)
         except errors.LocalEntryNotFoundError as error:
             if self._cached_file() is None:
                 raise OSError(
-                    f"{self.name} is not a folder or a cached model, and it could not be fetched from the hub. "
+                    f"{self.name} is not a {local} or a cached model, and it could not be fetched from the hub. "
                     f"Check the name, {CONNECTION}."
                 ) from error
             if not _is_http_404(error.__cause__):  # a mirror's way to say that there is no such file
@@ -100,9 +101,10 @@ class Source:
         except errors.RevisionNotFoundError as error:
             raise FileNotFoundError(f"{self.location} has no revision {self.hub_options.get('revision')!r}.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            hint = " A GGUF file on the hub is named OWNER/REPO/FILE.gguf." if ":" in self.name else ""
             raise FileNotFoundError(
-                f"{self.location} is neither a folder nor a model on the hub. Check the spelling; "
-                "for a private model, run `hf auth login` or pass token=."
+                f"{self.name} is neither a {local} nor a model on the hub. Check the spelling; "
+                f"for a private model, run `hf auth login` or pass token=.{hint}"
             ) from error
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
@@ -194,7 +196,7 @@ def _split_off_gguf(name: str) -> tuple[str, str | None]:
     if path.is_dir() or not (path.suffix.lower() == ".gguf" or (path.is_file() and is_gguf(path))):
         return name, None
     if path.parent.is_dir():
-        return os.fspath(path.parent), path.name
+        return os.fspath(path.parent.absolute()), path.name
     if path.is_absolute() or name.startswith(".") or len(path.parts) < 2:
         raise FileNotFoundError(f"{name} doesn't exist, and nor does its folder.")
     return "/".join(path.parts[:2]), "/".join(path.parts[2:]) or None  # a repository's own name may end in .gguf

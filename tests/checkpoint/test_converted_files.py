@@ -106,10 +106,12 @@ def test_a_real_model_answers_as_its_checkpoint_does(tmp_path):
     path = tmp_path / "model.gguf"
     folder = snapshot_download(smollm.NAME, allow_patterns=["*.json", "model.safetensors"])
     convert([folder, "--outtype", "q8_0", "--outfile", path])
-    chat, answers = [{"role": "user", "content": "What is the capital of France?"}], []
-    for name in (folder, path):
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-        answers.append(tokenizer.decode(load(name).generate(ids, max_new_tokens=20)[0]))
-    assert answers[1] == answers[0]
-    assert answers[1].endswith("Paris.<|im_end|>")
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer, model = AutoTokenizer.from_pretrained(path), load(path)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+    assert prompt == AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in model.generation_config.eos_token_id
+    ids = model.generate(torch.tensor([prompt]), max_new_tokens=7)
+    assert tokenizer.decode(ids[0, len(prompt) :]) == "The capital of France is Paris."
+    ours, theirs = (each(ids).logits[0].log_softmax(-1) for each in (model, load(folder, dtype="float32")))
+    assert torch.nn.functional.kl_div(ours, theirs, log_target=True, reduction="batchmean") < 0.02

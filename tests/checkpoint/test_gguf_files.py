@@ -200,10 +200,11 @@ def test_split_files(path):
 def test_stop_ids_and_sampling_settings(path):
     tokenizer = byte_level()
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|done|>"])
+    tokenizer.add_tokens(["<eos>"])  # not a control token, so it is only text
     eos, end, done = (tokenizer.token_to_id(token) for token in ("</s>", "<|im_end|>", "<|done|>"))
-    metadata = vocabulary(tokenizer, eot_token_id=done, padding_token_id=-1) | {"general.sampling.temp": 0.6}
+    metadata = vocabulary(tokenizer, eos_token_id=done, padding_token_id=-1) | {"general.sampling.temp": 0.6}
     write(path, original("llama", vocab_size=tokenizer.get_vocab_size()), metadata=metadata)
-    expected = GenerationConfig(eos_token_id=[eos, done, end], bos_token_id=eos - 1, temperature=0.6)
+    expected = GenerationConfig(eos_token_id=[done, eos, end], bos_token_id=eos - 1, temperature=0.6)
     assert load(path).generation_config == GenerationConfig.from_pretrained(path) == expected
 
 

@@ -109,5 +109,9 @@ def test_a_gguf_file_is_the_only_download_and_then_loads_offline(hub, tmp_path):
         load("maker/model.gguf")
     with pytest.raises(FileNotFoundError, match=r"no typo\.gguf.*other\.gguf"):
         load("maker/model.gguf/typo.gguf")
+    with pytest.raises(FileNotFoundError, match=r"modles/x\.gguf is neither a file nor"):
+        load("modles/x.gguf")
+    with pytest.raises(FileNotFoundError, match=r"OWNER/REPO/FILE\.gguf"):
+        load("maker/model:Q4_K_M")
     hub.is_down = True
     assert_same(load(f"maker/model.gguf/{first}"), original("llama"))
