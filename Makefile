@@ -50,6 +50,7 @@ lint:
 	@$(PREPARE) --extras test $(TRITON)
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -c "from importlinter.cli import lint_imports_command as main; main()" --no-logo
 	$(BIN)/python -m mypy -p fa_models
 
 bench:
