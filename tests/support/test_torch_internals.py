@@ -1,8 +1,11 @@
 """One test for each private torch API, so that a new torch that changes one says which."""
 
+import ast
 import contextlib
+import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch import nn
 from fa_models.modeling_common.support import torch_internals as internals
 
 aten = torch.ops.aten
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -239,3 +243,72 @@ def test_abandon_capture_pool():
         graph.capture_end()
     internals.abandon_capture_pool(0, pool)  # this capture ended well, so its pool is left alone
     assert torch._C._cuda_releasePool and any(x["segment_pool_id"] == pool for x in torch.cuda.memory_snapshot())
+
+
+# ---- The rule itself ----
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+# Private names of torch's objects, which a source file could reach through any variable.
+MEMBERS = {name for value in (nn.Module(), torch.Tensor, aten.add.Tensor) for name in dir(value) if is_private(name)}
+# Modules override this to learn of `.to()`. An override has to be in its class, so it is tested here instead.
+MEMBERS.remove("_apply")
+
+
+def test_every_conversion_of_a_module_goes_through_apply():
+    calls = []
+
+    class Noticing(nn.Linear):
+        def _apply(self, fn, recurse=True):
+            calls.append(recurse)
+            return super()._apply(fn, recurse)
+
+    assert nn.Sequential(Noticing(1, 1)).half().to("cpu").to_empty(device="meta")[0].weight.is_meta
+    assert calls == [True] * 3
+
+
+def private_uses(source):
+    """Private names that are imported from torch, reached through such an import, or members of torch's objects."""
+    nodes, roots, found = list(ast.walk(ast.parse(source))), set(), set()
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            path = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            if path.split(".")[0] == "torch":
+                roots.add(alias.asname or alias.name.split(".")[0])
+                found.update(filter(is_private, path.split(".")))
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            owner = ast.unparse(node.value)
+            is_member = node.attr in MEMBERS and (owner != "self" or hasattr(nn.Module(), node.attr))
+            if is_member or owner.split(".")[0] in roots:
+                found.add(node.attr)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import torch\ntorch.ops.aten._softmax(x).__class__", {"_softmax"}),
+        ("from torch.utils._pytree import tree_map", {"_pytree"}),
+        ("import torch.nn.functional as F\nF._canonical_mask", {"_canonical_mask"}),
+        ("layer._forward_hooks, weight._version, self._values", {"_forward_hooks", "_version"}),
+    ],
+)
+def test_a_private_use_is_found(source, expected):
+    assert private_uses(source) == expected
+
+
+def test_no_other_source_file_uses_a_private_torch_api():
+    folders = ("models", "modeling_common", "scripts", "examples", "benchmarks")
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py") if path.name != "torch_internals.py"]
+    assert len(paths) > 50
+    assert {str(path): found for path in paths if (found := private_uses(path.read_text()))} == {}
+
+
+def test_each_of_them_has_a_test():
+    tested = {name.removeprefix("test_").replace("_", "") for name in globals()}
+    defined = [node.name for node in ast.parse(inspect.getsource(internals)).body if hasattr(node, "name")]
+    assert [name for name in defined if name.replace("_", "").lower() not in tested] == []
