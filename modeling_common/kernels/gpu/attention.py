@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .card import Card
+from .card import MOST_REGISTERS, Card
 from .launch import require
 from .primitives import LOG2_E, dot, take_turn, tanh
 
@@ -83,6 +83,7 @@ def attend(
         KEYS=tiling.keys,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=MOST_REGISTERS,
     )
     if splits > 1:
         card.launch(merge_splits, (queries,), parts, log_sums, out, splits, **sizes, SPLITS=MOST_SPLITS, num_warps=4)

@@ -11,6 +11,7 @@ import torch
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 OLDEST_TRITON = (3, 6)
+MOST_REGISTERS = 255  # of a thread. Given no limit, ptxas spills a few to fit one more program on a processor
 # Those that can be compiled for: a typical card's processors, and the KiB of shared memory that a program may have.
 ARCHITECTURES = {"sm80": (108, 163), "sm86": (84, 99), "sm89": (128, 99), "sm90": (132, 227)}
 

@@ -23,7 +23,7 @@ POINTERS = {
     torch.int64: "*i64",
     torch.uint32: "*u32",
 }
-OPTIONS = ("num_warps", "num_stages")
+OPTIONS = ("num_warps", "num_stages", "maxnreg")
 SHOWN = ("FORMAT", "TOKENS", "INPUTS", "FIRST", "SECOND", "THIRD", "ACTIVATION", "HEAD_DIM", "QUERIES")
 
 

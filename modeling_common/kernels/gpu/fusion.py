@@ -123,10 +123,9 @@ class Fuser(DeferringWatcher):
     def store(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, *by_row: Any) -> None:
         """`by_row` is ends, slots and counts."""
         fits = key.shape == value.shape and keys.shape == values.shape and keys.shape[1::2] == key.shape[2:]
-        fits = fits and all(x is None or x.shape == key.shape[:1] for x in by_row)
+        fits = fits and all(x is None or (x.shape == key.shape[:1] and x.is_contiguous()) for x in by_row)
         require(fits and keys.stride(3) == values.stride(3) == 1, "store", key, value, keys, values)
-        ends, slots, counts = (x if x is None else x.contiguous() for x in by_row)
-        self._submit(TurnsAndWrite(write=Write(_heads(key), _heads(value), keys, values, ends, slots, counts)))
+        self._submit(TurnsAndWrite(write=Write(_heads(key), _heads(value), keys, values, *by_row)))
 
 
 def _output(like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .blocks import levels_of, read_octets
-from .card import Card
+from .card import MOST_REGISTERS, Card
 from .launch import Launch, describe, is_same
 from .primitives import activate, dot, put, take_turn
 from .rowwise import Gating
@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
+    registers: int = MOST_REGISTERS
 
 
 def tiling_for(tokens: int, format: str, outputs: int, card: Card) -> Tiling:
@@ -112,6 +113,7 @@ class Products(Launch):
         sizes = [len(matrix.data) for matrix in self.matrices]
         tiling = tiling_for(tokens, first.format, sum(sizes), card)
         programs = sum(triton.cdiv(size, tiling.rows) for size in (sizes[:1] if self.gating else sizes))
+        operands: list[tuple[Tensor | None, ...]]
         operands = [(m.words, m.bias, out) for m, out in zip(self.matrices, self.products, strict=True)]
         operands += [(None, None, None)] * (3 - len(operands))
         card.launch(
@@ -129,6 +131,7 @@ class Products(Launch):
             COLUMNS=min(tiling.columns, max(16, triton.next_power_of_2(inputs))),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            maxnreg=tiling.registers,
         )
 
     def run_operators(self) -> None:

@@ -93,15 +93,15 @@ class TurnsAndWrite(Launch):
 
     def run_kernel(self, card: Card) -> None:
         write, tables = self.write, self.query
-        query = self.query and self.query.x
-        key = self.key.x if self.key else write and write.key
+        query = self.query.x if self.query else None
+        key = self.key.x if self.key else write.key if write else None
+        written = (write.value, write.keys, write.values) if write else (None, None, None)
         rows, tokens, _, head_dim = next(x for x in (query, key) if x is not None).shape
         query_heads, kv_heads = (0 if x is None else x.shape[2] for x in (query, key))
         card.launch(
             turn_and_write,
             (rows * tokens, query_heads + kv_heads),
-            *(*_strided(query), *_strided(key), *_strided(write and write.value)),
-            *(*_strided(write and write.keys), *_strided(write and write.values)),
+            *(argument for x in (query, key, *written) for argument in _strided(x)),
             *(self.query and self.query.out, self.key and self.key.out, tables and tables.cos, tables and tables.sin),
             *((write.ends, write.slots, write.counts) if write else (None, None, None)),
             *((len(write.keys), write.keys.shape[2]) if write else (0, 0)),

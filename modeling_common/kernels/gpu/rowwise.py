@@ -44,7 +44,7 @@ class NormsAndSum(Launch):
 
     @property
     def outputs(self) -> list[Tensor]:
-        stages = (self.before and self.before.out, self.total, self.after and self.after.out)
+        stages = (self.before.out if self.before else None, self.total, self.after.out if self.after else None)
         return [out for out in stages if out is not None]
 
     def absorb(self, following: Launch) -> bool:
