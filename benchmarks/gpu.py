@@ -11,7 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fa_models import AutoModelForCausalLM, Gemma2Config, LlamaConfig
 from fa_models.modeling_common.backends import flash_torch, flash_triton
@@ -130,15 +132,22 @@ def attention_seconds(attend: Callable[..., torch.Tensor], rows: int, tokens: in
     return seconds(lambda: [graph.replay() for _ in range(10)]) / 10 / len(layers)
 
 
+def through_sdpa(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, *_: object) -> torch.Tensor:
+    """torch's flash kernel with no copy around it, which needs full rows. A draft's tokens see each other here."""
+    is_causal = query.shape[1] == keys.shape[2]
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return F.scaled_dot_product_attention(query.transpose(1, 2), keys, values, is_causal=is_causal, enable_gqa=True)
+
+
 def report_attention() -> None:
-    print("Attention alone, with no soft-cap, in microseconds: flash_triton, torch's flash kernel, and their ratio")
+    print("Attention alone, with no soft-cap, in microseconds")
+    print(f"{'':48}flash_triton, torch_flash_attention, SDPA's flash kernel, and ours over the faster of those")
     for head_dim in (128, 256):
         for rows, tokens, keys in CALLS:
-            ours, torchs = (
-                attention_seconds(x.attend, rows, tokens, keys, head_dim) for x in (flash_triton, flash_torch)
-            )
+            ways = (flash_triton.attend, flash_torch.attend, through_sdpa)
+            ours, *torchs = times = [attention_seconds(way, rows, tokens, keys, head_dim) for way in ways]
             call = f"head size {head_dim}, {rows} x {tokens} tokens on {keys} keys"
-            print(f"  {call:<46}{ours * 1e6:8.1f}{torchs * 1e6:8.1f}{ours / torchs:6.2f}", flush=True)
+            print(f"  {call:<46}", *(f"{x * 1e6:8.1f}" for x in times), f"{ours / min(torchs):6.2f}", flush=True)
 
 
 def main() -> None:

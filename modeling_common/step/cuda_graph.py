@@ -24,10 +24,17 @@ class CudaGraph:
 
             step = functools.partial(Fuser(card.card_of(device)).run, step)
         step()  # kernels are compiled and probed, and libraries set themselves up, none of which can be captured
+        try:
+            self._capture(step, device)
+        except torch.OutOfMemoryError:  # during a capture, torch can't give back the memory that it has cached
+            torch.cuda.empty_cache()
+            self._capture(step, device)
+        self.replay()
+
+    def _capture(self, step: Callable[[], Tensor], device: torch.device) -> None:
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(device), _capturing(self.graph, device):
             self.output = step()
-        self.replay()
 
     def replay(self) -> None:
         self.graph.replay()

@@ -62,7 +62,7 @@ def installed(fuses=False):
     With `fuses`, a step takes the Triton kernels, under the interpreter.
     """
     log = SimpleNamespace(captures=0, replays=0, alive=weakref.WeakSet(), fails=False, generator=mock.Mock())
-    log.capturing, log.abandon_pool = None, mock.Mock()
+    log.capturing, log.abandon_pool, log.empty_cache = None, mock.Mock(), mock.Mock()
 
     class Graph:
         def __init__(self):
@@ -104,6 +104,7 @@ def installed(fuses=False):
         stream=contextlib.nullcontext,
         use_mem_pool=contextlib.nullcontext,
         graph_pool_handle=object,
+        empty_cache=log.empty_cache,
         default_generators=[log.generator],
     )
     stream = SimpleNamespace(device=torch.device("cuda", 0))

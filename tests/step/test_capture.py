@@ -19,6 +19,16 @@ def test_a_failed_capture_gives_up_its_pool_and_the_generator():
     assert graphs.abandon_pool.call_count == graphs.generator.graphsafe_set_state.call_count == 1 and gc.isenabled()
 
 
+def test_a_capture_that_runs_out_of_memory_is_repeated_once_cached_memory_is_given_back():
+    def step():
+        if graphs.capturing and not graphs.empty_cache.called:
+            raise torch.OutOfMemoryError
+        return torch.ones(2)
+
+    with graph_double.installed() as graphs:
+        assert CudaGraph(step, torch.device("cpu")).output.tolist() == [1, 1] and graphs.captures == 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("spoil", [torch.cuda.synchronize, lambda: torch.ones(1, device=GPU).item()])
 def test_after_a_failed_capture_sampling_freeing_and_capturing_go_on(spoil):

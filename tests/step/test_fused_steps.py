@@ -22,6 +22,11 @@ ON_TRITON = [runners.INTERPRETED, *(runner for runner in runners.GPU if runner.p
 LAYER = {"norms_and_sum": 2, "products": 4, "turn_and_write": 1, "attention": 1, "merge_splits": 1}
 
 
+@pytest.fixture(autouse=True)
+def nothing_probed_yet():
+    card_of.cache_clear()
+
+
 class Counting(TorchDispatchMode):
     """Counts Triton's launches, and torch's operators that do more than make a view."""
 
@@ -65,6 +70,20 @@ def test_a_fused_graph_generates_the_references_logits(runner, family):
     assert any("product for several" in kind for kind in verdicts) and not any(verdicts.values())
     for row, new, logits in zip(rows, out.sequences[:, -5:-1].tolist(), torch.stack(out.logits, 1), strict=True):
         runner.assert_close(logits, tiny.reference(family, row + new)[-5:])
+
+
+@runners.only(ON_TRITON)
+def test_a_lora_is_replayed_between_the_fused_kernels(runner):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=8, target_modules=["k_proj", "up_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(runner.load("llama", num_hidden_layers=1), lora).eval()
+    call = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    with graph_double.installed(fuses=True) if runner.device == "cpu" else contextlib.nullcontext():
+        out = model.generate(runner.tensor([tiny.tokens(3)]), **call)
+    assert any("product" in kind for kind in card_of(model.device).verdicts)
+    with torch.no_grad():
+        runner.assert_close(torch.cat(out.logits), model(out.sequences[:, :-1]).logits[0, -4:])
 
 
 @runners.only(ON_TRITON[1:])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...support.torch_internals import unwatched
 from ..plain import are_plain
@@ -25,6 +26,19 @@ MOST_TOKENS_ON_BLOCKS = 64  # with more, it pays to expand the weights once and 
 WIDEST_NORM = 2**15  # a program holds a whole row
 
 
+class _AddressWatcher(TorchFunctionMode):
+    """Someone else's Triton kernel is no torch operator. But it asks for its tensors' addresses before it runs."""
+
+    def __init__(self, fuser: "Fuser") -> None:
+        super().__init__()
+        self.fuser = fuser
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.data_ptr:
+            self.fuser.run_waiting()
+        return func(*args, **(kwargs or {}))
+
+
 class Fuser(DeferringWatcher):
     """Inside it, `kernels_for` returns it for the tensors on its card. `cpu/ops.py` documents the operations."""
 
@@ -36,7 +50,7 @@ class Fuser(DeferringWatcher):
     def run(self, step: Callable[[], Tensor]) -> Tensor:
         thread_state.fuser = self
         try:
-            with self:
+            with self, _AddressWatcher(self):
                 output = step()
             self.run_waiting()
         finally:

@@ -1,5 +1,6 @@
 """One launch of a decode step, which may do the work of several operations."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from .card import Card
 
-# As a share of a result's norm. Rounding to bfloat16 a few times over gives about 0.005.
-TOLERANCE = 0.02
+# Of a result's norm, and of its largest element. Rounding to bfloat16 a few times over gives 0.005 and 0.01.
+TOLERANCES = {2: 0.02, math.inf: 0.05}
 
 
 class Launch(ABC):
@@ -52,7 +53,7 @@ class Launch(ABC):
             if problem and not any(card.verdicts.values()):
                 warnings.warn(
                     f"A Triton kernel steps aside for torch's slower operators. {kind}: {problem}. "
-                    "`fa-models doctor MODEL` checks every kernel.",
+                    "`fa-models doctor MODEL`, with --quantize for quantised weights, checks every kernel.",
                     stacklevel=1,
                 )
             card.verdicts[kind] = problem
@@ -69,16 +70,18 @@ class Launch(ABC):
         expected = self.take_results()
         try:
             self.run_kernel(card)
-        except torch.OutOfMemoryError:  # says nothing about the kernel, and must not be remembered
-            raise
-        except Exception as error:  # Triton's compiler, ptxas, the C compiler and the driver each have their own
+        except BaseException as error:  # Triton's compiler, ptxas, the C compiler and the driver each have their own
+            self.run_operators()  # no NaN may stay in the cache
+            if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, Exception):
+                raise  # it says nothing about the kernel, and must not be remembered
             return f"it can't be launched ({error})"
         for actual, wanted in zip(self.take_results(), expected, strict=True):
             is_finite = wanted.isfinite()
             actual, wanted = actual.float().where(is_finite, 0), wanted.float().where(is_finite, 0)
-            error_size, size = float((actual - wanted).norm()), float(wanted.norm())
-            if not error_size <= TOLERANCE * size:
-                return f"it differs from torch's operators by {error_size:.2g} in {size:.2g}"
+            for order, tolerance in TOLERANCES.items():
+                error_size, size = (float(torch.linalg.vector_norm(x, order)) for x in (actual - wanted, wanted))
+                if not error_size <= tolerance * size:
+                    return f"it differs from torch's operators by {error_size:.2g} in {size:.2g}"
         return None
 
 

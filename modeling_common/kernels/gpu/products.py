@@ -85,7 +85,7 @@ class Products(Launch):
     def kind(self) -> str:
         sizes = " and ".join(f"{len(m.data)}{' with bias' * (m.bias is not None)}" for m in self.matrices)
         gating = f", {self.gating.activation} gate" if self.gating else ""
-        tokens = "one token" if len(self.x) == 1 else "several tokens"
+        tokens = "one token" if len(self.x) == 1 else "several tokens" if len(self.x) <= TOKEN_TILE else "many tokens"
         return f"{self.matrices[0].format} product for {tokens} of {describe(self.x[0])} to {sizes}{gating}"
 
     @property

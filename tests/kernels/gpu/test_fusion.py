@@ -1,6 +1,7 @@
 """What waits, what is fused, and what happens to a kernel that fails its probe."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -37,6 +38,18 @@ def test_an_operator_sees_a_waiting_result_and_cannot_change_a_waiting_input(ben
     copied, waiting = bench.run(step)
     bench.assert_close(copied, expected.view(2, 4).T.reshape(8))
     bench.assert_close(waiting, expected)
+
+
+def test_someone_elses_triton_kernel_sees_a_waiting_result(bench):
+    x, weight = bench.draw(1, 8, dtype=HALF), bench.weight(8, 8, dtype=HALF)
+    out = torch.zeros_like(x)
+
+    def step(kernels):
+        product = kernels.linear(x, weight, None)
+        rowwise.gate[1, 1](product, 8, x, 8, out, "silu", 8, 8, False)
+        return product
+
+    bench.assert_close(out, F.silu(bench.run(step).double()) * x.double())
 
 
 def test_operations_that_read_each_others_results_in_another_way_are_not_fused(bench):
@@ -78,6 +91,23 @@ def test_each_kind_of_launch_is_probed_once(bench):
     run = layer(bench)
     assert torch.equal(run(bench.card), run(bench.card))
     assert list(bench.card.verdicts.values()) == [None] * 3 and len(bench.launches) == 3 * 3
+
+
+def test_an_interrupted_probe_leaves_no_nan_in_the_cache_and_no_verdict(bench):
+    new, cache = bench.draw(1, 1, 1, 8, dtype=HALF), bench.draw(1, 1, 3, 8, dtype=HALF)
+    with mock.patch.object(bench.card, "launch", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        fusion.Fuser(bench.card).store(new, new, cache, cache, bench.integers(2), None, None)
+    assert cache.isfinite().all() and not bench.card.verdicts
+
+
+def test_the_probe_sees_one_wrong_element_among_many(bench):
+    def misses_the_last(launch, card):
+        launch.run_operators()
+        launch.total[0, -1] = 0
+
+    ones = torch.ones(8192, dtype=HALF, device=bench.device)
+    with mock.patch.object(rowwise.NormsAndSum, "run_kernel", misses_the_last), pytest.warns(match="differs"):
+        assert fusion.Fuser(bench.card).add(ones, ones)[-1] == 2
 
 
 def refusing(*_):
