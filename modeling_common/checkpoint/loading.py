@@ -15,6 +15,7 @@ from ..files.source import Source
 from ..layers import Embedding, Linear
 from ..step.model import LanguageModel
 from ..support import aliases, validation
+from ..weights import is_quantized
 from . import quantizing, weights
 
 Model = TypeVar("Model", bound=LanguageModel)
@@ -60,7 +61,8 @@ def from_pretrained(
     with torch.inference_mode(False):
         weights.read_weights(model, stored, formats, device, dtype, splitter.split(model) if splitter else None)
     model.set_attn_implementation(implementation)
-    return model.eval().requires_grad_(splitter is None)
+    # A gradient for the norms alone would keep every quantised layer off its kernel.
+    return model.eval().requires_grad_(splitter is None and not is_quantized(model))
 
 
 def from_config(model_class: type[Model], config: ModelConfig, options: dict[str, Any]) -> Model:

@@ -1,5 +1,6 @@
 """A quantised matrix that stands where a layer's weight does."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -78,8 +79,18 @@ class QuantizedWeight(Tensor):
         return expanded
 
     def requires_grad_(self, requires_grad: bool = True) -> "QuantizedWeight":
-        """It stays frozen, so that `model.requires_grad_()` means whatever can be trained."""
+        if requires_grad:
+            warnings.warn(
+                "Quantised weights can't be trained, and stay frozen. Train an adapter on them.", stacklevel=2
+            )
         return self
+
+    def share_memory_(self) -> "QuantizedWeight":
+        self.blocks.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.blocks.is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.format.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
@@ -90,7 +101,10 @@ class QuantizedWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._refuse_writing()  # torch would accept it, and the blocks would go on being used
+        if not isinstance(value, QuantizedWeight):
+            self._refuse_writing()  # torch would accept it, and the blocks would go on being used
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.blocks, self.format = value.blocks, value.format
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         self._refuse_writing()

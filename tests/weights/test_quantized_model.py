@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fa_models import AutoModelForCausalLM
+from fa_models import AutoModelForCausalLM, Engine
 from fa_models.modeling_common.kernels.cpu import library
 from fa_models.modeling_common.layers import Embedding, Linear
 from fa_models.modeling_common.weights import FORMATS, QuantizedWeight, is_quantized, memory_footprint
@@ -114,6 +114,38 @@ def test_other_operators_see_the_weight_expanded_and_cannot_write_to_it(model, r
     ):
         with pytest.raises(RuntimeError, match="quantised to q4_0 can't be changed"):
             write()
+
+
+def test_a_cast_can_be_assigned_to_data(model):
+    weight = model.lm_head.weight
+    expected = weight.dequantize().double()
+    weight.data = weight.data.to(torch.float64)  # as peft's prepare_model_for_kbit_training does
+    assert model.dtype is torch.float64 and torch.equal(weight.dequantize(), expected)
+
+
+def test_the_blocks_can_move_to_shared_memory(model):
+    before = model.generate(IDS, max_new_tokens=6, do_sample=False)
+    assert not model.lm_head.weight.is_shared() and model.share_memory().lm_head.weight.is_shared()
+    assert torch.equal(model.generate(IDS, max_new_tokens=6, do_sample=False), before)
+
+
+def test_a_quantised_model_loads_frozen_and_says_what_stays_so():
+    model = AutoModelForCausalLM.from_pretrained(tiny.checkpoint("llama", intermediate_size=96), quantize="q8_0")
+    assert not model(IDS).logits.requires_grad
+    with pytest.warns(UserWarning, match="stay frozen"):
+        model.requires_grad_()
+    assert model.model.norm.weight.requires_grad and not model.lm_head.weight.requires_grad
+
+
+def test_the_engine_answers_as_generate_does(model):
+    engine, prompts = Engine(model, max_sequences=2, max_cache_len=32), [tiny.tokens(n, seed=n) for n in (3, 9, 5)]
+    requests = [engine.add(prompt, max_new_tokens=6) for prompt in prompts]
+    while engine.is_busy:
+        engine.step()
+    for prompt, request in zip(prompts, requests, strict=True):
+        assert (
+            list(request.generated_tokens) == model.generate(torch.tensor([prompt]), max_new_tokens=6)[0, -6:].tolist()
+        )
 
 
 def test_replayed_steps_follow_a_replaced_weight(model):

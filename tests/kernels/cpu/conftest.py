@@ -53,8 +53,8 @@ def kernels(request, build, monkeypatch):
         yield
         return
     compiler, emulator, instruction_set, lanes = BUILDS[request.param]
-    if platform.system() != "Linux" or not all(shutil.which(tool) for tool in (compiler[0], *emulator)):
-        pytest.skip(f"needs Linux and {' and '.join((compiler[0], *emulator))}")
+    if platform.system() != "Linux" or not all(shutil.which(tool) for tool in (compiler[0], *emulator[:1])):
+        pytest.skip(f"needs Linux and {' and '.join((compiler[0], *emulator[:1]))}")
     with subprocess.Popen([*emulator, build(compiler, lanes)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
         monkeypatch.setattr(library.thread_state, "recorder", functools.partial(send, driver, instruction_set))
         yield
