@@ -23,7 +23,7 @@ FLASH = --flash-attn "$(FLASH_ATTN)" $(if $(REQUIRE_GPU),--require-gpu)
 # With xdist, a worker for each core. Work stealing keeps a file's tests together, so that few fixtures are built twice.
 WORKERS = $$($(BIN)/python -c "import xdist" 2>/dev/null && echo --numprocesses logical --maxprocesses 8 --dist worksteal)
 
-.PHONY: run test test-slow test-all gpu-check lint bench clean
+.PHONY: run test test-slow test-all gpu-compile gpu-check lint bench clean
 .NOTPARALLEL:
 
 # Through the environment, so that neither make nor the shell interprets the prompt.
@@ -42,6 +42,15 @@ test-slow:
 	$(BIN)/python -m pytest -m slow $(WORKERS) $(ARGS)
 
 test-all: test test-slow
+
+# Each Triton goes in a folder of its own, beside whichever one the environment has.
+gpu-compile:
+	@$(PREPARE)
+	@for triton in 3.6.0 3.7.1; do \
+		folder=$(VENV)/triton-$$triton; echo Triton $$triton; \
+		{ test -d $$folder || $(BIN)/python -m pip install --quiet --no-deps --target $$folder triton==$$triton; } && \
+		PYTHONPATH=$$folder $(BIN)/python .ci/compile_kernels.py || exit; \
+	done
 
 gpu-check:
 	@"$(or $(PYTHON),python3)" .ci/gpu_check.py "$(REPORT)" $(ARGS)

@@ -28,12 +28,12 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(queries: int, head_dim: int, card: Card) -> Tiling:
-    """For sm90, the best of those that were timed on an H200. The others fit 99 KiB of shared memory."""
-    is_wide, is_few = head_dim > 128, queries <= FEW_QUERIES
-    if card.capability == 90:
-        return Tiling(16, 64, 4, 3) if is_few else Tiling(128, 64, 8, 2 if is_wide else 3)
+    """Chosen by timing on an H200, among those that don't spill. Before sm90, they fit 99 KiB of shared memory."""
+    is_wide = head_dim > 128
     keys = 32 if is_wide else 64
-    return Tiling(16, keys, 4, 3) if is_few else Tiling(2 * keys, keys, 8, 2)
+    if queries <= FEW_QUERIES:
+        return Tiling(16, keys, 4, 3)
+    return Tiling(128, 64, 8, 2 if is_wide else 3) if card.capability == 90 else Tiling(2 * keys, keys, 8, 2)
 
 
 def attend(

@@ -250,7 +250,8 @@ def _multiply(
         take_turn(OVERLAPS, IS_BRIEF=False)
         rows = tl.minimum(tl.arange(0, ROWS), last_row)[:, None]
         result = tl.full((ROWS, is_token.shape[1]), 0, tl.float32)
-        for start in range(0, INPUTS, COLUMNS):
+        # The grid has one axis, so the factor is 1. With a known bound, a short loop is unrolled until it spills.
+        for start in range(0, INPUTS * tl.num_programs(1), COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
             inputs = tl.load(x + columns[:, None], is_token & (columns < INPUTS)[:, None], other=0.0)
             weights = tl.load(matrix + rows * INPUTS + columns[None, :], (columns < INPUTS)[None, :], other=0.0)
