@@ -4,6 +4,7 @@ import operator
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..backends.interface import AttentionSpec
@@ -13,7 +14,7 @@ from ..weights import QuantizedWeight, unwrap
 from .declarations import globals_called_by, is_declared
 from .model import LanguageModel, specs_of
 
-SCALARS = (bool, int, float, str, AttentionSpec)
+SCALARS = (bool, int, float, str, torch.device, AttentionSpec)
 
 
 def has_standard_call(model: LanguageModel) -> bool:
