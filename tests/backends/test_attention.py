@@ -60,7 +60,7 @@ def test_decoding_reads_the_cache_in_place_through_flash_attn_with_kvcache(famil
         with LargestAllocation() as largest:
             logits = model(runner.tensor([tokens[40:]]), past_key_values=cache).logits
 
-    assert calls == [(layer.keys.data_ptr(), layer.values.data_ptr(), 64, [41]) for layer in cache.layers]
+    assert calls == [(layer.keys.data_ptr(), layer.values.data_ptr(), 41, [41]) for layer in cache.layers]
     assert 0 < largest.elements < cache.layers[0].keys[:, :, :8].numel()  # not even eight tokens' keys were copied
     runner.assert_close(logits[0], tiny.reference(family, tokens)[40:])
 

@@ -139,7 +139,10 @@ def test_another_format_is_named_with_the_way_out(folder, removed, added, cause)
         (lambda f: edit_json(f / INDEX, weight_map={NORM: str(f.parent / "single" / SINGLE)}), "outside its folder"),
         (lambda f: os.truncate(f / "config.json", 40), "config.json is not valid JSON"),
         (lambda f: (f / "generation_config.json").write_text("[]"), "generation_config.json must hold a JSON object"),
-        (lambda f: edit_json(f / "config.json", model_type="qwen2"), "qwen2.*only llama, mistral, phi3, gemma2"),
+        (
+            lambda f: edit_json(f / "config.json", model_type="qwen2"),
+            "qwen2.*only llama, mistral, ministral, phi3, gemma2",
+        ),
         (lambda f: edit_json(f / "config.json", quantization_config={"bits": 4}), "quantization_config.*GGUF"),
     ],
 )

@@ -101,7 +101,8 @@ def test_examples_run(page, blocks, tmp_path, monkeypatch, request):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_no_example_escapes_and_every_command_parses(page):
+def test_no_example_escapes_and_every_command_parses(page, monkeypatch):
+    monkeypatch.setattr("fa_models.scripts.bench.lineup.missing_modules", lambda _: "")  # peers need not be installed
     shell = "".join(block.code for block in blocks_of(page) if block.language == "sh").replace("\\\n", " ")
     run = "".join(block.code for block in blocks_of(page) if block.is_run)
     for block in blocks_of(page):
