@@ -65,7 +65,7 @@ def warn_once(model: LanguageModel, inspection: Inspection, stacklevel: int) -> 
     """Hooks are there on purpose and go again, but a missing declaration is easy to overlook."""
     if inspection.undeclared and has_standard_call(model) and not model.keeper.has_warned:
         model.keeper.has_warned = True
-        names = ", ".join(kind.__qualname__ for kind in inspection.undeclared)
+        names = ", ".join(f"{kind.__module__}.{kind.__qualname__}" for kind in inspection.undeclared)
         warnings.warn(
             f"Decoding is slower, because these classes are not declared free of Python state, or were changed after "
             f"that: {names}. If they keep none, pass them to fa_models.replayable.",

@@ -95,7 +95,7 @@ def test_an_overridden_forward_is_called_at_every_step_even_if_it_is_declared():
 def test_a_function_that_is_replaced_after_the_declaration_runs_at_every_step(fork):
     module, calls = fork("llama"), []
     attend, module.attend = module.attend, lambda *arguments: calls.append(1) or attend(*arguments)
-    with pytest.warns(UserWarning, match="changed after that: LlamaAttention"):
+    with pytest.warns(UserWarning, match=r"changed after that: my_model\.LlamaAttention"):
         load(module).generate(**CALL)
     assert len(calls) == 2 * 6
 
