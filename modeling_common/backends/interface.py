@@ -93,7 +93,7 @@ class Backend:
     attend: Callable[[Tensor, Tensor, Tensor, Span, AttentionSpec], Tensor]
     obstacle: Callable[[Needs], str | None] | None = None  # why it can't serve a model, and what to do
     is_differentiable: bool = False  # it is made of torch's operators, which autograd, vmap and export understand
-    is_recordable: bool = True  # a recorded step repeats what it does
+    fits_a_tape: bool = False  # it runs as launches of the native CPU kernels, which a CPU's recorded step repeats
     follows_lengths: bool = False  # its cost follows `Span.ends` even inside a graph, with no help from `Span.bounds`
     addresses_slots: bool = True  # it reads `Span.slots` where they lie, and doesn't copy their keys first
     has_softcap: bool = True

@@ -46,14 +46,11 @@ _one_recording = threading.RLock()
 
 
 def recorder_for(model: LanguageModel, inspection: Inspection, compiles: bool) -> Recorder | None:
-    backend = model.attention_backend
-    if not backend.is_recordable:
-        return None
     if model.device.type == "cuda":
         return CUDA_GRAPH
-    # A tape gains only where it holds native launches. It can't wait for another rank's sums.
-    is_native = backend.follows_lengths and not (compiles or inspection.has_foreign_tensors)
-    return CPU_TAPE if model.device.type == "cpu" and is_native and model.ranks.size == 1 else None
+    # A tape would miss compiled code, gain nothing on other libraries' tensors, and not wait for another rank's sums.
+    is_native = not (compiles or inspection.has_foreign_tensors) and model.ranks.size == 1
+    return CPU_TAPE if is_native and model.attention_backend.fits_a_tape else None
 
 
 @functools.cache
