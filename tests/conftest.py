@@ -27,6 +27,10 @@ def can_run(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         return False
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    # The interpreter is slow. Outside the families' own tests it takes only Gemma-2, which uses all of the kernel.
+    is_brief = parameters.get("runner") is runners.INTERPRETED and item.path.parent.name not in ("models", "step")
+    if is_brief and parameters.get("family", "gemma2") != "gemma2":
+        return False
     return "runner" not in parameters or not parameters["runner"].why_not(parameters.get("family"))
 
 
