@@ -25,6 +25,7 @@ from typing import Any
 
 import torch
 
+from ...modeling_common.checkpoint.quantizing import CHOICES
 from ...modeling_common.files.gguf_file import is_gguf
 from ...modeling_common.files.source import Source
 from ...modeling_common.weights import is_quantized
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--random-weights", action="store_true", help="take only the config from a hub id or folder")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
+    add("--quantize", choices=CHOICES, help="quantise the weights first, which leaves the other engines out")
     add("--device", help="cpu, cuda, cuda:1... (default: a CUDA device if there is one, else cpu)")
     add("--threads", type=positive_int, metavar="N", help="default: torch's choice, one for each core")
     add("--engines", nargs="+", type=engine_argument, metavar="ENGINE", help="default: all that are installed")
@@ -96,15 +98,16 @@ def benchmark(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     hardware = machine.describe(device)
 
     random_weights = args.random_weights or (user_path(args.model).is_file() and not is_gguf(user_path(args.model)))
-    gguf_file = None if random_weights else Source(args.model).gguf
-    model = load_model(args.model, args.dtype, random_weights)
+    is_made_here = random_weights or args.quantize is not None
+    gguf_file = None if is_made_here else Source(args.model).gguf
+    model = load_model(args, random_weights, folder)
     config, dtype, weight_bytes = model.config, model.dtype, machine.weight_bytes_read(model)
     dtype_name = str(dtype).removeprefix("torch.")
     names = args.engines or installed_engines()
     names = with_the_same_weights(names, args.engines is not None, gguf_file is not None, is_quantized(model))
     entrants = lineup(names, dtype, device, is_quantized(model))
-    weights = {engine: str(folder) if random_weights else args.model for engine, _ in entrants}
-    if random_weights:
+    weights = {engine: str(folder) if is_made_here else args.model for engine, _ in entrants}
+    if is_made_here:
         model.save_pretrained(folder)
     if "llama.cpp" in weights:
         from .gguf_file import caveat, write_gguf
@@ -140,7 +143,7 @@ def benchmark(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     return {
         "model": args.model,
         "random_weights": random_weights,
-        "dtype": dtype_name,
+        "dtype": f"{args.quantize} with {dtype_name}" if args.quantize else dtype_name,
         "device": str(device),
         "threads": threads,
         "machine": hardware,
@@ -150,13 +153,17 @@ def benchmark(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     }
 
 
-def load_model(name: str, dtype: str | None, random_weights: bool) -> Any:
+def load_model(args: argparse.Namespace, random_weights: bool, folder: Path) -> Any:
     from ...auto import AutoConfig, AutoModelForCausalLM
 
-    if not random_weights:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device="cpu")
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
+    if random_weights:
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=args.dtype)
+        if args.quantize is None:
+            return model
+        model.save_pretrained(folder)  # weights are quantised as they load
+    source = folder if random_weights else args.model
+    return AutoModelForCausalLM.from_pretrained(source, dtype=args.dtype, device="cpu", quantize=args.quantize)
 
 
 def add_comparisons(workload: dict[str, Any], bandwidth: float) -> None:

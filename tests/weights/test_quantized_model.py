@@ -191,3 +191,11 @@ def test_the_footprint_falls_after_torchao():
     layer = Linear(256, 64)
     quantization.quantize_(layer, quantization.Int8WeightOnlyConfig())
     assert 256 * 64 < memory_footprint(layer) < 1.1 * 256 * 64
+
+
+def test_a_whole_decode_step_compiles_as_one_graph(model):
+    model.requires_grad_(False)
+    cache = model(IDS[:, :-1], use_cache=True).past_key_values
+    step = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    expected = model(IDS[:, -1:], past_key_values=copy.deepcopy(cache)).logits
+    torch.testing.assert_close(step(IDS[:, -1:], past_key_values=cache).logits, expected, atol=1e-4, rtol=0)

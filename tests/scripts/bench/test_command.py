@@ -19,13 +19,21 @@ from fa_models.scripts.main import main
 def bench(config_file, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "BUFFER_BYTES", 1 << 22)
 
-    def run(*engines, model=None):
+    def run(*engines, model=None, options=()):
         flags = ["--workloads", "2x9", "--new-tokens", "4", "--repeats", "2", "--threads", "1", "--device", "cpu"]
-        output = tmp_path / "results.json"
+        flags, output = [*flags, *options], tmp_path / "results.json"
         assert main(["bench", str(model or config_file()), *flags, "--json", str(output), "--engines", *engines]) == 0
         return json.loads(output.read_text())
 
     return run
+
+
+def test_quantize_times_the_quantised_weights(bench):
+    report = bench("fa_models:sdpa", options=["--quantize", "q8_0"])
+    (workload,) = report["workloads"]
+    matrices = 2 * (2 * 128 * 128 + 2 * 128 * 64 + 3 * 128 * 160) + 96 * 128  # two layers and the head
+    assert report["dtype"] == "q8_0 with float32" and workload["results"][0]["error"] is None
+    assert matrices * 34 / 32 < workload["step_bytes"] < 1.2 * matrices
 
 
 def test_a_config_alone_gives_a_table_a_json_file_and_a_chart(bench, capsys):
