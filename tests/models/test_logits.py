@@ -93,6 +93,8 @@ VARIANTS = {
 @runners.only([*runners.CPU, runners.DOUBLED[0], runners.INTERPRETED, *runners.GPU])
 def test_architecture_variants(runner, variant):
     family, overrides = VARIANTS[variant]
+    if runner.why_not(family) and overrides.get("attn_logit_softcapping", "the family's") is not None:
+        pytest.skip(runner.why_not(family))
     model, tokens = runner.load(family, **overrides), tiny.tokens(20)
     cache = runner.cache(model)
     pieces = runner.tensor([tokens]).split([17, 1, 1, 1], dim=1)
