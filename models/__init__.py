@@ -1,49 +1,32 @@
 """Llama, Mistral, Phi-3 and Gemma-2, with a static KV cache on FlashAttention-2, SDPA and eager attention."""
 
-from .auto import AutoConfig, AutoModelForCausalLM
-from .cache_utils import DynamicCache, HybridCache, SlidingWindowCache, StaticCache
-from .gemma2 import Gemma2Config, Gemma2ForCausalLM
-from .llama import LlamaConfig, LlamaForCausalLM
-from .mistral import MistralConfig, MistralForCausalLM
-from .modeling_common.causal_lm import replayable
-from .modeling_common.engine.engine import Engine
-from .modeling_common.engine.sampling import LogitsProcessor, LogitsProcessorList, set_seed
-from .modeling_common.engine.settings import GenerationConfig
-from .modeling_common.engine.stopping import StoppingCriteria, StoppingCriteriaList
-from .modeling_common.export.program import export
-from .modeling_common.text.streamers import TextIteratorStreamer, TextStreamer
-from .modeling_common.text.tokenizer import AutoTokenizer
-from .phi3 import Phi3Config, Phi3ForCausalLM
-from .pipelines import pipeline
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "AutoConfig",
-    "AutoModelForCausalLM",
-    "AutoTokenizer",
-    "DynamicCache",
-    "Engine",
-    "Gemma2Config",
-    "Gemma2ForCausalLM",
-    "GenerationConfig",
-    "HybridCache",
-    "LlamaConfig",
-    "LlamaForCausalLM",
-    "LogitsProcessor",
-    "LogitsProcessorList",
-    "MistralConfig",
-    "MistralForCausalLM",
-    "Phi3Config",
-    "Phi3ForCausalLM",
-    "SlidingWindowCache",
-    "StaticCache",
-    "StoppingCriteria",
-    "StoppingCriteriaList",
-    "TextIteratorStreamer",
-    "TextStreamer",
-    "export",
-    "pipeline",
-    "replayable",
-    "set_seed",
-]
+# Importing torch takes seconds, which `fa-models --help` must not wait for, so the exports load at their first use.
+# Where torch is there already they load now: that registers what `torch.load` and `torch.export.load` may need.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__all__" or not name.startswith("_"):
+            _load_exports()
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _load_exports()
+        return sorted(globals())
+
+    def _load_exports() -> None:
+        api = importlib.import_module(".api", __name__)
+        for name in ("__all__", *api.__all__):
+            globals().setdefault(name, getattr(api, name))
+
+    if "torch" in sys.modules:
+        _load_exports()
+else:
+    from .api import *  # noqa: F403

@@ -1,10 +1,4 @@
-'''Talk with a model.
-
-/reset         forget the conversation, but not the system prompt
-/exit, Ctrl-D  leave
-"""            start or end a message of several lines
-Ctrl-C         stop the answer and keep the conversation
-'''
+"""`fa-models chat`: a conversation that keeps its cache."""
 
 import argparse
 import contextlib
@@ -16,19 +10,10 @@ from typing import Any
 from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.padded.cache import DynamicCache
 from ..modeling_common.text.tokenizer import AutoTokenizer
-from . import options
+from . import flags, options
 from .answer import LiveAnswer, answer_limit, encode_chat
 
 _FENCE = '"""'
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser)
-    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
-    parser.add_argument(
-        "--context", type=options.positive_int, metavar="N", help="tokens to remember (default: all that the model can)"
-    )
-    options.add_sampling_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
                 conversation.messages.clear()
                 _note("the conversation starts again")
             elif re.fullmatch(r"/[a-z?]+", command):
-                print((__doc__ or "").partition("\n\n")[2], file=sys.stderr)
+                print((flags.chat.__doc__ or "").partition("\n\n")[2], file=sys.stderr)
             elif command:
                 conversation.reply(message)
         except KeyboardInterrupt:

@@ -1,9 +1,4 @@
-"""Show versions, devices, and which attention kernel each family gets and why.
-
-With CONFIG it checks that model, and on a GPU also the Triton kernels of its steps. It downloads no weights.
-With --compile-for it needs no GPU: it compiles those kernels, and lists their registers, spills and shared memory.
-The exit status is 1 if a kernel fails its probe, spills in a decode step, or needs more shared memory than there is.
-"""
+"""`fa-models doctor`: what this machine runs, and why."""
 
 import argparse
 import importlib.metadata
@@ -27,18 +22,6 @@ from ..modeling_common.weights import FORMATS
 
 META = torch.device("meta")
 PACKAGES = ("fa-models", "torch", "triton", "flash-attn", "safetensors", "tokenizers", "huggingface_hub")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a hub id, a folder, a config.json or a GGUF file")
-    parser.add_argument("--compile-for", nargs="+", choices=card.ARCHITECTURES, metavar="ARCH", help="%(choices)s")
-    parser.add_argument("--quantize", choices=FORMATS, help="check CONFIG's kernels for weights in this format")
-    parser.add_argument(
-        "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        default="bfloat16",
-        help="the dtype to check for (default: %(default)s)",
-    )
 
 
 def run(args: argparse.Namespace) -> int:

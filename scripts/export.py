@@ -1,10 +1,4 @@
-"""Save a model with its cache inside, as a file that runs without this library.
-
-  fa-models export MODEL --format pt2 --max-cache-len 1024 --output model.pt2
-  fa-models export MODEL --format executorch --max-cache-len 1024 --quantize int4 --output model.pte
-
-The file is run against the model before it takes its name. It replaces an existing one.
-"""
+"""`fa-models export`: writes a program, and checks it before it takes its name."""
 
 import argparse
 import sys
@@ -16,26 +10,8 @@ from ..auto import AutoConfig, AutoModelForCausalLM
 from ..modeling_common.export import formats
 from ..modeling_common.export.extra import require_extra
 from ..modeling_common.export.program import ModelWithCache, check_lengths
-from ..modeling_common.export.quantization import SCHEMES
 from ..modeling_common.export.verification import verify
-from ..modeling_common.rope.frequencies import TABLES
 from . import options
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_checkpoint_arguments(parser)
-    add, length = parser.add_argument, options.positive_int
-    add("--format", required=True, choices=formats.FORMATS, help="for torch.export.load, or ExecuTorch with XNNPACK")
-    add("--output", required=True, type=options.user_path, metavar="FILE", help="usually ends in .pt2 or .pte")
-    add("--max-cache-len", required=True, type=length, metavar="N", help="the longest sequence, answer included")
-    add("--max-chunk-len", type=length, metavar="N", help="most tokens in a call; fewer save memory (default: all)")
-    add(
-        "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
-        help="default: the checkpoint's for pt2, float32 for executorch",
-    )
-    add("--quantize", choices=SCHEMES, help="8-bit or 4-bit weights, with 8-bit activations")
-    add("--rope-table", choices=TABLES, help="pin LongRoPE to one table, so that sequences may cross its threshold")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,16 +1,15 @@
 """Run Llama, Mistral, Phi-3 and Gemma-2 checkpoints from the hub or a folder."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, chat, doctor, export, generate
-
-# Each has `add_arguments(parser)` and `run(args)`, which may return an exit status. Its docstring is its help.
-SUBCOMMANDS = (generate, chat, export, bench, doctor)
+from .. import __version__
+from .flags import SUBCOMMANDS
 
 USER_ERRORS = (ValueError, TypeError, OSError, RuntimeError, FloatingPointError, MemoryError, ImportError)
 
@@ -22,7 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fa-models", description=__doc__, epilog="Set FA_MODELS_TRACEBACK=1 to see errors in full.")
-    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for module in SUBCOMMANDS:
         description = module.__doc__ or ""
         subparser = subparsers.add_parser(
@@ -32,7 +32,6 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(subparser)
-        subparser.set_defaults(run=module.run)
     return parser
 
 
@@ -42,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # print ? for a character that the terminal's encoding lacks
     try:
-        return args.run(args) or 0
+        return importlib.import_module(f".{args.command}", __package__).run(args) or 0
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

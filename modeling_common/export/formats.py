@@ -9,7 +9,6 @@ from torch import Tensor
 from .lowering import lower
 from .program import ModelWithCache, with_standard_operators
 
-FORMATS = ("pt2", "executorch")
 Program = Callable[[Tensor, Tensor], Tensor]  # from input_ids and cache_position to logits
 
 

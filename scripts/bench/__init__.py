@@ -1,23 +1,8 @@
-"""Measure speed and memory, beside transformers and llama.cpp if they are installed.
-
-  fa-models bench HuggingFaceTB/SmolLM2-135M-Instruct --json results.json
-  fa-models bench path/to/model-Q4_K_M.gguf
-  fa-models bench path/to/config.json --workloads 1x512 --engines fa_models:sdpa llama.cpp
-
-Each engine decodes greedily from the same random prompts, on the same weights, precision and threads, in a process of
-its own. They take turns, and a peer's slower settings drop out after two runs. Keep the machine otherwise idle.
-llama.cpp reads a GGUF file as it is. transformers would expand one, and is left out.
-
-An engine's name stands for its usual settings. ENGINE:SETTING picks one:
-  fa_models      flash_attention_2, sdpa or eager, each also with +compile
-  transformers   dynamic, static or compiled
-  llama.cpp      (flash|plain)-(f32|f16|bf16)-N: its attention, its cache's type and its micro-batch
-"""
+"""`fa-models bench`: runs the engines in turns, and reports on them."""
 
 import argparse
 import json
 import platform
-import re
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -25,56 +10,16 @@ from typing import Any
 
 import torch
 
-from ...modeling_common.checkpoint.quantizing import CHOICES
 from ...modeling_common.files.gguf_file import is_gguf
 from ...modeling_common.files.source import Source
 from ...modeling_common.weights import is_quantized
-from ..options import positive_int, user_path
+from ..flags.shared import user_path
 from . import machine
 from .engines import Job
 from .interleaving import run_in_turns
-from .lineup import engine_argument, installed_engines, lineup, with_the_same_weights
+from .lineup import installed_engines, lineup, with_the_same_weights
 from .metrics import OURS, ratios
 from .report import format_report
-
-
-def workload_argument(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
-        raise argparse.ArgumentTypeError(f"expected BATCHxPROMPT, such as 8x128, not {text!r}")
-    return int(match[1]), int(match[2])
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="a hub id, a checkpoint folder, a GGUF file, or a config file to fill with random weights",
-    )
-    add("--random-weights", action="store_true", help="take only the config from a hub id or folder")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
-    add("--quantize", choices=CHOICES, help="quantise the weights first, which leaves the other engines out")
-    add("--device", help="cpu, cuda, cuda:1... (default: a CUDA device if there is one, else cpu)")
-    add("--threads", type=positive_int, metavar="N", help="default: torch's choice, one for each core")
-    add("--engines", nargs="+", type=engine_argument, metavar="ENGINE", help="default: all that are installed")
-    add(
-        "--workloads",
-        nargs="+",
-        type=workload_argument,
-        default=[(1, 512), (1, 4096), (8, 128)],
-        metavar="BATCHxPROMPT",
-        help="default: 1x512 1x4096 8x128",
-    )
-    add("--new-tokens", type=positive_int, default=64, metavar="N", help="for each row (default: %(default)s)")
-    add("--repeats", type=positive_int, default=5, metavar="N", help="runs of each setting (default: %(default)s)")
-    add(
-        "--budget",
-        type=positive_int,
-        default=30,
-        metavar="SECONDS",
-        help="stop repeating a setting on a workload once its runs have taken this long (default: %(default)s)",
-    )
-    add("--json", type=user_path, metavar="FILE", help="also write the results, with every sample, to FILE")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,36 +1,11 @@
 """Which engines run, and in which settings."""
 
-import argparse
-import re
 import sys
-from importlib.util import find_spec
 
 import torch
 
+from ..flags.bench import BACKENDS, REQUIRED_MODULES, missing_modules
 from .metrics import OURS
-
-BACKENDS = ("flash_attention_2", "sdpa", "eager")
-SETTING_PATTERNS = {
-    OURS: rf"({'|'.join(BACKENDS)})(\+compile)?",
-    "llama.cpp": r"(flash|plain)-(f32|f16|bf16)-[1-9]\d*",
-    "transformers": r"dynamic|static|compiled",
-}
-REQUIRED_MODULES = {OURS: (), "llama.cpp": ("llama_cpp", "gguf"), "transformers": ("transformers",)}
-
-
-def engine_argument(text: str) -> str:
-    engine, _, setting = text.partition(":")
-    if engine not in SETTING_PATTERNS:
-        raise argparse.ArgumentTypeError(f"{engine!r} is not one of {', '.join(SETTING_PATTERNS)}")
-    if setting and not re.fullmatch(SETTING_PATTERNS[engine], setting):
-        raise argparse.ArgumentTypeError(f"{engine} has no setting {setting!r}")
-    if missing := missing_modules(engine):
-        raise argparse.ArgumentTypeError(f"{engine} needs {missing}, from the `bench` extra")
-    return text
-
-
-def missing_modules(engine: str) -> str:
-    return " and ".join(module for module in REQUIRED_MODULES[engine] if find_spec(module) is None)
 
 
 def installed_engines() -> list[str]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import pytest
 
 from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from fa_models.scripts.bench.lineup import REQUIRED_MODULES
+from fa_models.scripts.flags.bench import REQUIRED_MODULES
 from fa_models.scripts.main import build_parser
 from tests import smollm
 from tests.text.vocabularies import byte_level

@@ -1,0 +1,9 @@
+"""The keys of the library's tables, whose modules import torch. A test holds the two together."""
+
+ARCHITECTURES = ("sm80", "sm86", "sm89", "sm90")
+DTYPES = ("float32", "bfloat16", "float16")
+EXPORT_SCHEMES = ("int8", "int4")
+IMPLEMENTATIONS = ("flash_attention_2", "flash_triton", "sdpa", "eager")
+QUANTIZE = ("q8_0", "q4_0")
+ROPE_TABLES = ("short", "long")
+WEIGHT_FORMATS = ("q8_0", "q4_0", "q5_0", "q4_K", "q5_K", "q6_K")

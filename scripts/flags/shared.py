@@ -1,0 +1,50 @@
+"""The flags and argument types that several subcommands share."""
+
+import argparse
+from pathlib import Path
+
+from . import choices
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def user_path(text: str) -> Path:
+    """Expands a leading ~, which a shell doesn't do in a quoted path or in --flag=~/file."""
+    return Path(text).expanduser()
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id, a checkpoint folder, a GGUF file, or OWNER/REPO/FILE.gguf on the hub")
+    add("--sliding-window", type=positive_int, metavar="N", help="the window that a Mistral's GGUF file lacks")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add_checkpoint_arguments(parser)
+    group = parser.add_argument_group("model")
+    group.add_argument("--attn", choices=choices.IMPLEMENTATIONS, help="default: the fastest backend that works")
+    group.add_argument("--dtype", choices=("auto", *choices.DTYPES), help="default: the checkpoint's")
+    group.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps... (default: a GPU if there is one)")
+    group.add_argument("--quantize", choices=choices.QUANTIZE, help="quantise the weights while they load")
+    group.add_argument("--tokenizer", metavar="NAME", help="a hub id, a folder or a GGUF file (default: MODEL)")
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "decoding",
+        "The checkpoint's generation_config.json fills in what is not given.\n"
+        "--temperature, --top-k, --top-p and --min-p each turn sampling on.",
+    )
+    add = group.add_argument
+    add("--max-new-tokens", type=positive_int, default=512, metavar="N", help="longest answer (default: %(default)s)")
+    add("--temperature", type=float, metavar="T", help="higher is more varied; 0 decodes greedily")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens; 0 for all")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens whose probabilities add up to P")
+    add("--min-p", type=float, metavar="P", help="drop tokens less than P times as likely as the likeliest")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1 discourages tokens that were already used")
+    add("--seed", type=int, metavar="N", help="make sampling repeatable")
+    add("--stop", action="append", dest="stop_strings", metavar="TEXT", help="end an answer at TEXT; may be repeated")
