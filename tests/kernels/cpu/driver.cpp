@@ -1,5 +1,7 @@
 // Runs launches sent through a pipe, for builds that Python can't load: sanitised ones, and Arm's under qemu.
 // Each storage gets an allocation of its exact size, so that AddressSanitizer sees any step outside it.
+#include <omp.h>
+
 #include <cstdio>
 #include <thread>
 #include <vector>
@@ -26,7 +28,10 @@ int main() {
             launch.words[pointer.word] = (int64_t)(storages[pointer.storage].data() + pointer.offset);
         Index status;
         // A new thread has new scratch memory, no larger than this launch asks for.
-        std::thread([&] { status = fa_run(request.instruction_set, &launch, 1, request.threads); }).join();
+        std::thread([&] {
+            status = fa_run(request.instruction_set, &launch, 1, request.threads);
+            omp_pause_resource_all(omp_pause_hard);  // joins its workers: one that ends during a static exit() aborts
+        }).join();
         fwrite(&status, sizeof status, 1, stdout);
         for (auto& storage : storages) fwrite(storage.data(), 1, storage.size(), stdout);
         fflush(stdout);
