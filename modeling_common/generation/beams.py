@@ -71,12 +71,15 @@ def beam_search(batch: Batch, sampler: Sampler, stopper: Stopper) -> dict[str, A
         tails = [[*batch.sequences[i].tokens[-stopper.tail :], t] for i, t in zip(parent_list, token_list, strict=True)]
         by_criteria = stopper.ask_criteria(sequences, trace.scores)
         ended = [step == new_tokens or by_criteria[i] or stopper.is_ended(tail) for i, tail in enumerate(tails)]
+        # A candidate that a processor ruled out is no result, and must not take the place of one that can go on.
+        is_ruled_out = [total == -math.inf for total in total_list]
+        ended = [ends or ruled_out for ends, ruled_out in zip(ended, is_ruled_out, strict=True)]
 
         going, candidates = [], len(sequences) // prompt.batch
         for row, results in enumerate(finished):
             own = range(row * candidates, (row + 1) * candidates)
             for i in own[:beams]:
-                if ended[i]:
+                if ended[i] and not is_ruled_out[i]:
                     results.add(total_list[i], sequences[i], ancestry[i])
             going += sorted(own, key=ended.__getitem__)[:beams]
             results.close_if_unbeatable(-math.inf if ended[going[-beams]] else total_list[going[-beams]], step)
