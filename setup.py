@@ -9,6 +9,7 @@ FOLDERS = {
     "fa_models.modeling_common": "modeling_common",
     "fa_models.scripts": "scripts",
 }
+SERVE = ["fastapi>=0.115", "uvicorn>=0.30", "pydantic>=2.9", "llguidance>=1.9", "psutil"]
 
 # A plain shared library, loaded with ctypes: it includes neither torch's headers nor Python's.
 CPU_KERNELS = Extension(
@@ -53,10 +54,12 @@ setup(
         "flash": ["flash-attn>=2.7"],
         "gguf": ["gguf>=0.19"],
         "executorch": ["executorch>=1.5.1", "torchao"],
+        "serve": SERVE,
         "bench": ["transformers>=5", "llama-cpp-python", "gguf"],
         "test": [
             *("pytest", "pytest-xdist", "build", "ruff", "mypy", "types-tqdm", "import-linter"),
             *("transformers>=5", "peft", "torchao", "einops", "triton; sys_platform == 'linux'"),
+            *(*SERVE, "types-psutil", "openai", "jsonschema", "lm-eval[api]"),
             *("gguf", "sentencepiece"),
         ],
     },

@@ -11,6 +11,7 @@ from .modeling_common.engine.sampling import LogitsProcessor, LogitsProcessorLis
 from .modeling_common.engine.settings import GenerationConfig
 from .modeling_common.engine.stopping import StoppingCriteria, StoppingCriteriaList
 from .modeling_common.export.program import export
+from .modeling_common.text.constraints import JsonSchemaLogitsProcessor
 from .modeling_common.text.streamers import TextIteratorStreamer, TextStreamer
 from .modeling_common.text.tokenizer import AutoTokenizer
 from .phi3 import Phi3Config, Phi3ForCausalLM
@@ -26,6 +27,7 @@ __all__ = [
     "Gemma2ForCausalLM",
     "GenerationConfig",
     "HybridCache",
+    "JsonSchemaLogitsProcessor",
     "LlamaConfig",
     "LlamaForCausalLM",
     "LogitsProcessor",

@@ -33,7 +33,9 @@ def answer_file(args: argparse.Namespace) -> None:
     jobs, total, kept_bytes = options.from_leader(args, lambda: _read_jobs(args))
     if not jobs:
         return
-    tokenizer, model = options.load_tokenizer(args), options.load_model(args)
+    tokenizer = options.load_tokenizer(args)
+    decoding |= options.schema_options(args, tokenizer)
+    model = options.load_model(args)
     answers = _answer_all(model, tokenizer, jobs, args.batch_size, decoding)
     if not options.is_leader():
         collections.deque(answers, maxlen=0)  # it takes part in every step, and writes nothing

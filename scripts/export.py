@@ -8,19 +8,19 @@ from pathlib import Path
 
 from ..auto import AutoConfig, AutoModelForCausalLM
 from ..modeling_common.export import formats
-from ..modeling_common.export.extra import require_extra
 from ..modeling_common.export.program import ModelWithCache, check_lengths
 from ..modeling_common.export.verification import verify
+from ..modeling_common.support.extras import require_extra
 from . import options
 
 
 def run(args: argparse.Namespace) -> None:
     dtype = args.dtype
     if args.format == "executorch":
-        require_extra("executorch", "--format executorch")
+        require_extra("executorch", "executorch", "--format executorch")
         dtype = dtype or "float32"
     if args.quantize:
-        require_extra("torchao", "--quantize")
+        require_extra("torchao", "executorch", "--quantize")
     output = _checked_output(args.output)
     check_lengths(AutoConfig.from_pretrained(args.model), args.max_cache_len, args.max_chunk_len)
 

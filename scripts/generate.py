@@ -21,6 +21,7 @@ def run(args: argparse.Namespace) -> None:
 def _answer_prompt(args: argparse.Namespace) -> None:
     decoding = options.sampling_options(args)
     tokenizer = options.load_tokenizer(args)
+    decoding |= options.schema_options(args, tokenizer)
     text = options.from_leader(args, _read_stdin) if args.prompt == "-" else args.prompt
     prompt = encode_prompt(tokenizer, text, args.system, args.raw)
     decoding["max_new_tokens"] = answer_limit(len(prompt), args.max_new_tokens, options.context_length(args))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from ..auto import AutoConfig, AutoModelForCausalLM
 from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.engine.settings import Settings
+from ..modeling_common.text.constraints import JsonSchemaLogitsProcessor
 from ..modeling_common.text.tokenizer import AutoTokenizer
 
 Value = TypeVar("Value")
@@ -55,6 +56,13 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
         options["do_sample"] = args.temperature != 0
     Settings(**options)  # refuses a bad value before the weights load
     return options
+
+
+def schema_options(args: argparse.Namespace, tokenizer: AutoTokenizer) -> dict[str, Any]:
+    """--json-schema, as keywords for `generate`."""
+    if args.json_schema is None:
+        return {}
+    return {"logits_processor": [JsonSchemaLogitsProcessor(args.json_schema, tokenizer)]}
 
 
 def context_length(args: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..layers import Embedding
 from ..step.model import LanguageModel
-from .extra import require_extra
+from ..support.extras import require_extra
 
 SCHEMES = ("int8", "int4")
 GROUP = 32  # 4-bit weights that share a scale
@@ -16,7 +16,7 @@ def quantize(model: LanguageModel, scheme: str) -> None:
     """Replaces the model's weights and never writes to them. Linear layers round their inputs to 8 bits as they run."""
     if scheme not in SCHEMES:
         raise ValueError(f"quantize must be one of {', '.join(SCHEMES)} or None, not {scheme!r}.")
-    require_extra("torchao", "Quantising")
+    require_extra("torchao", "executorch", "Quantising")
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig as Config
     from torchao.quantization import PerAxis, PerGroup, quantize_
     from torchao.utils import unwrap_tensor_subclass

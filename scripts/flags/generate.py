@@ -9,8 +9,20 @@ Under torchrun the model is split over the processes, and only the first one rea
 """
 
 import argparse
+import json
+from typing import Any
 
 from . import shared
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text if text.lstrip().startswith("{") else shared.user_path(text).read_bytes())
+    except (ValueError, OSError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"expected a JSON object, or a file that holds one: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text} holds no JSON object")
+    return value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system prompt")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    parser.add_argument(
+        "--json-schema", type=_json_object, metavar="SCHEMA", help="make answers follow a schema: its JSON, or its file"
+    )
     shared.add_sampling_arguments(parser)
 
     files = parser.add_argument_group("many prompts")

@@ -1,4 +1,5 @@
 import io
+import json
 import re
 
 import pytest
@@ -25,6 +26,20 @@ def test_raw_system_stop_and_stdin(command, checkpoint, expected, monkeypatch):
     assert answer("the cat", "--stop", start) == start
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("one\r\ntwo\r\n".encode("utf-8-sig"))))
     assert answer("-") == expected([user("one\ntwo")])
+
+
+def test_json_schema_as_text_or_as_a_file(command, checkpoint, tmp_path):
+    pytest.importorskip("llguidance")
+    schema, prompts, answers = (tmp_path / name for name in ("schema.json", "prompts.jsonl", "answers.jsonl"))
+    schema.write_text('{"enum": [[1, "é"], {"a": null}]}', encoding="utf-8-sig")
+    out = command("generate", checkpoint, "hello", "--json-schema", schema)[1]
+    assert json.loads(out) in ([1, "é"], {"a": None})
+    prompts.write_text('{"prompt": "hello"}\n{"prompt": "the cat"}\n')
+    command("generate", checkpoint, "--input", prompts, "--output", answers, "--json-schema", '{"const": [true]}')
+    assert answers.read_text().count("[true]") == 2
+    for bad, cause in (("{", "line 1"), (tmp_path / "none.json", "No such file"), ('{"type": "text"}', "enforced")):
+        status, _, err = command("generate", checkpoint, "hello", "--json-schema", bad)
+        assert status != 0 and cause in err
 
 
 def test_sampling_flags(command, checkpoint, expected):
