@@ -19,7 +19,8 @@ from fa_models.modeling_common.kernels.gpu.card import ARCHITECTURES
 from fa_models.scripts.main import main as fa_models
 
 CONFIGS = runpy.run_path(str(Path(__file__).parents[1] / "tests/published.py"))["CONFIGS"]
-MODELS = ("Llama-3.2-1B", "Mistral-7B-v0.1", "Phi-3.5-mini", "gemma-2-2b")  # heads of 64, 128, 96 and 256
+# Heads of 64, 128, 96 and 256, and the shapes that benchmarks/gpu.py times.
+MODELS = ("Llama-3.2-1B", "Mistral-7B-v0.1", "Phi-3.5-mini", "gemma-2-2b", "Llama-3.1-8B", "gemma-2-9b")
 
 
 def check(model: str, *options: str) -> tuple[int, str]:

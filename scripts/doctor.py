@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import platform
+import re
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,14 @@ from ..auto import FAMILIES, AutoConfig, AutoModelForCausalLM
 from ..modeling_common.backends import flash_triton, probe, selection
 from ..modeling_common.backends.cuda import shape_obstacle
 from ..modeling_common.backends.interface import Needs
+from ..modeling_common.checkpoint import gguf_files
 from ..modeling_common.config import ModelConfig
+from ..modeling_common.files.source import Source
 from ..modeling_common.kernels.cpu import library
 from ..modeling_common.kernels.gpu import card
 from ..modeling_common.step import rehearsal
-from ..modeling_common.step.model import LanguageModel
-from ..modeling_common.weights import FORMATS
+from ..modeling_common.step.model import EMBEDDING, HEAD, LanguageModel
+from ..modeling_common.weights import FORMATS, Format
 
 META = torch.device("meta")
 PACKAGES = ("fa-models", "torch", "triton", "flash-attn", "safetensors", "tokenizers", "huggingface_hub")
@@ -42,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     for device, description in _devices():
         print(f"\n{device}: {description}")
         for config in configs:
-            needs = _two_layers(config, args).attention_needs(device, getattr(torch, args.dtype))
+            needs = _few_layers(config, args).attention_needs(device, getattr(torch, args.dtype))
             any_is_wrong |= _report(config.model_type, needs)
         if args.config and device.type == "cuda":
             any_is_wrong |= _probe_steps(configs[0], args, device)
@@ -86,18 +89,36 @@ def _report(family: str, needs: Needs) -> bool:
     return any(verdict.is_wrong for verdict in verdicts)
 
 
-def _two_layers(config: ModelConfig, args: argparse.Namespace, device: torch.device = META) -> LanguageModel:
-    """Two layers have every kind of window and of launch that more would."""
-    values = config.to_dict()
-    layers = min(2, config.num_hidden_layers)
-    values |= {"num_hidden_layers": layers} | (
-        {"layer_types": types[:layers]} if (types := values.get("layer_types")) else {}
-    )
+def _few_layers(config: ModelConfig, args: argparse.Namespace, device: torch.device = META) -> LanguageModel:
+    """Two layers have every kind of window. A quantised checkpoint adds one for each further mix of formats."""
+    stored = _stored_formats(args.config) if args.config and not args.quantize else {}
+    mixes: dict[frozenset[tuple[str, str]], int] = {}  # the first layer that has each
+    for layer in range(config.num_hidden_layers):
+        prefix = f"model.layers.{layer}."
+        mix = frozenset((name.removeprefix(prefix), kind) for name, kind in stored.items() if name.startswith(prefix))
+        mixes.setdefault(mix, layer)
+    layers = sorted({*range(min(2, config.num_hidden_layers)), *mixes.values()})
+
+    def format_of(name: str) -> Format | None:
+        original = re.sub(r"(?<=layers\.)\d+", lambda number: str(layers[int(number[0])]), name)
+        return FORMATS.get(args.quantize or stored.get(original, ""))
+
+    values = config.to_dict() | {"num_hidden_layers": len(layers)}
+    if types := values.get("layer_types"):
+        values["layer_types"] = types[: len(layers)]
     options = {"device": device, "dtype": args.dtype, "attn_implementation": "sdpa"}
     model = AutoModelForCausalLM.from_config(type(config).from_dict(values), **options).eval()
-    if args.quantize:
-        rehearsal.give_random_blocks(model, FORMATS[args.quantize])
+    rehearsal.give_random_blocks(model, format_of)
     return model
+
+
+def _stored_formats(name: str) -> dict[str, str]:
+    """Of a GGUF file's quantised weights. No other checkpoint's weights are looked at."""
+    if name.endswith(".json") or (file := Source(name).gguf) is None:
+        return {}
+    tensors = gguf_files.list_tensors(file)
+    tensors.setdefault(HEAD, tensors[EMBEDDING])
+    return {name: tensor.format.name for name, tensor in tensors.items() if tensor.format}
 
 
 def _triton_obstacle(model: LanguageModel) -> str | None:
@@ -106,10 +127,10 @@ def _triton_obstacle(model: LanguageModel) -> str | None:
 
 def _probe_steps(config: ModelConfig, args: argparse.Namespace, device: torch.device) -> bool:
     """Prints the verdict on each kind of launch in the model's steps. Returns whether one steps aside."""
-    if problem := card.obstacle(device) or _triton_obstacle(_two_layers(config, args)):
+    if problem := card.obstacle(device) or _triton_obstacle(_few_layers(config, args)):
         print(f"    no Triton kernel: {problem}")
         return False
-    model, gpu = _two_layers(config, args, device), card.card_of(device)
+    model, gpu = _few_layers(config, args, device), card.card_of(device)
     if problem := probe.mismatch(flash_triton.BACKEND, model.attention_needs(device, model.dtype)):
         print(f"    not flash_triton: {problem}")
         return True
@@ -126,7 +147,7 @@ def _compile(config: ModelConfig, args: argparse.Namespace) -> bool:
     """Prints what each kernel takes of each architecture. Returns whether one takes too much."""
     if card.is_interpreting():
         raise ValueError("Triton compiles nothing while TRITON_INTERPRET is set.")
-    model, takes_too_much = _two_layers(config, args), False
+    model, takes_too_much = _few_layers(config, args), False
     if problem := _triton_obstacle(model):
         raise ValueError(f"The Triton kernels can't serve this model: {problem}.")
     from ..modeling_common.kernels.gpu.compiling import AbsentCard, Variant

@@ -46,5 +46,6 @@ CONFIGS = {
     "Phi-3.5-mini": row("phi3", 32064, 3072, 8192, 32, 32, 32, None, 131072, 1e4, **longrope((1, 2.84), (1.08, 64.84))),
     "Phi-4-mini": row("phi3", 200064, 3072, 8192, 32, 24, 8, None, 131072, 1e4, **PHI_4_MINI),
     "gemma-2-2b": row("gemma2", 256000, 2304, 9216, 26, 8, 4, 256, 8192, 1e4, cache_implementation="hybrid"),
+    "gemma-2-9b": row("gemma2", 256000, 3584, 14336, 42, 16, 8, 256, 8192, 1e4),
     "gemma-2-27b": row("gemma2", 256000, 4608, 36864, 46, 32, 16, 128, 8192, 1e4, query_pre_attn_scalar=144),
 }

@@ -1,6 +1,7 @@
 """Runs a model's kinds of step on a card with no checkpoint, to find the Triton kernels that it launches."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -32,10 +33,11 @@ def rehearse(model: LanguageModel, card: Card, rows: int, tokens: int) -> Tensor
         return Fuser(card).run(functools.partial(run_rectangle, model, cache, inputs, 1, (0, CAPACITY), True))
 
 
-def give_random_blocks(model: LanguageModel, format: Format) -> None:
-    """Replaces the weight of each linear layer that the format can hold."""
-    for layer in model.modules():
-        if isinstance(layer, Linear) and layer.in_features % format.block_size == 0:
+def give_random_blocks(model: LanguageModel, format_of: Callable[[str], Format | None]) -> None:
+    """Replaces the weight of each linear layer, if the format for that weight's name can hold it."""
+    for path, layer in model.named_modules():
+        format = format_of(f"{path}.weight")
+        if isinstance(layer, Linear) and format and layer.in_features % format.block_size == 0:
             shape = layer.out_features, format.row_bytes(layer.in_features)
             blocks = torch.randint(256, shape, dtype=torch.uint8, device=model.device)
             blocks[:, 1::2] &= 0x83  # these bytes hold the exponents of the float16 scales, which must stay small

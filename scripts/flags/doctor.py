@@ -1,6 +1,6 @@
 """Show versions, devices, and which attention kernel each family gets and why.
 
-With CONFIG it checks that model, and on a GPU also the Triton kernels of its steps. It downloads no weights.
+With CONFIG it checks that model, and on a GPU also the Triton kernels of its steps. It reads no weights.
 With --compile-for it needs no GPU: it compiles those kernels, and lists their registers, spills and shared memory.
 The exit status is 1 if a kernel fails its probe, spills in a decode step, or needs more shared memory than there is.
 """

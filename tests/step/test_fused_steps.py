@@ -49,7 +49,7 @@ def test_a_layer_is_nine_launches_or_ten(family, rows, tokens, format):
         config = AutoConfig.from_pretrained(tiny.checkpoint(family), **changes)
         model = AutoModelForCausalLM.from_config(config, device="meta", dtype="bfloat16").eval()
         if format:
-            rehearsal.give_random_blocks(model, FORMATS[format])
+            rehearsal.give_random_blocks(model, lambda _: FORMATS[format])
         with Counting() as counting:
             rehearsal.rehearse(model, counting.card, rows, tokens)
         return Counter({name: n for name, n in counting.counts.items() if "zeros" not in name})  # those make the cache
