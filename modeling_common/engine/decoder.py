@@ -8,7 +8,6 @@ from torch import Tensor
 from ..step.feeds import Feed
 from ..step.model import LanguageModel
 from ..storage.buffers import CacheStorage
-from ..support.transfer import to_device
 from .sequence import Sequence
 
 # The most prompt tokens in a step, of one sequence and of all of them. They bound its working memory.
@@ -84,7 +83,7 @@ class Decoder:
 
     def _take(self, sequence: Sequence, feed: Feed, logits: Tensor) -> None:
         if sequence.logprobs is not None and (following := sequence.tokens[feed.start + 1 : feed.end + 1]):
-            sequence.logprobs.append(logprobs_of(following, logits[: len(following)]))
+            sequence.logprobs.add(following, logits[: len(following)])
         if feed.is_decoding:
             sequence.logits, sequence.guesses = logits[0], list(zip(feed.tokens[1:], logits[1:], strict=True))
         elif feed.end == len(sequence.tokens):
@@ -96,11 +95,6 @@ class Decoder:
 
     def _has_room(self, sequence: Sequence, length: int) -> bool:
         return length <= min(sequence.limit, self.cache.capacity) and self._keeps_table(sequence, length)
-
-
-def logprobs_of(tokens: list[int], logits: Tensor) -> Tensor:
-    """Of one token for each row of `logits`."""
-    return logits.float().log_softmax(-1).gather(1, to_device(tokens, logits.device)[:, None])[:, 0]
 
 
 def require_rope_serves(model: LanguageModel, prompt_length: int, new_tokens: int) -> None:

@@ -18,9 +18,10 @@ from ..step.stepper import Stepper, warn_once
 from ..storage.buffers import CacheStorage
 from ..support import validation
 from ..support.transfer import to_device
-from .decoder import Decoder, chunk_limits, logprobs_of, require_rope_serves
-from .request import Job, Request, checked_prompt, refuse_batch_settings, without_frames
-from .sampling import NO_TOKEN, Processor, Sampler, best_tokens, not_finite
+from .decoder import Decoder, chunk_limits, require_rope_serves
+from .penalties import NO_TOKEN
+from .request import Job, Request, checked_prompt, refuse_batch_settings, wanted_logprobs, without_frames
+from .sampling import Processor, Sampler, best_tokens, not_finite
 from .sequence import Sequence
 from .settings import GenerationConfig, resolve_settings
 from .stopping import Criterion, Stopper
@@ -81,6 +82,7 @@ class Engine:
         tokenizer: Any = None,
         logprobs: bool = False,
         prompt_logprobs: bool = False,
+        top_logprobs: int = 0,
         **arguments: Any,
     ) -> Request:
         """Queues a prompt, with `generate`'s settings for it alone. A request that can't be served raises here."""
@@ -89,15 +91,13 @@ class Engine:
         refuse_batch_settings(settings, {**(generation_config.to_dict() if generation_config else {}), **arguments})
         prompt = checked_prompt(prompt_ids, model.config.vocab_size)
         new_tokens = settings.new_token_budget(len(prompt), model.config.max_position_embeddings)
-        if len(prompt) + new_tokens - 1 > self.max_cache_len:
+        if len(prompt) + max(new_tokens - 1, 0) > self.max_cache_len:
             raise ValueError(
                 f"{len(prompt)} prompt tokens with {new_tokens} new ones don't fit a max_cache_len of "
                 f"{self.max_cache_len}. Lower max_new_tokens, or shorten the prompt."
             )
-        require_rope_serves(model, len(prompt), new_tokens)
-        for name, value in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}.")
+        require_rope_serves(model, len(prompt), max(new_tokens, 1))
+        scoring = wanted_logprobs(logprobs, prompt_logprobs, top_logprobs)
         sampler = Sampler(settings, logits_processor or (), model, len(prompt))
         stopper = Stopper(settings, stopping_criteria or (), tokenizer, model.ranks)
         for function in (*sampler.processors, *stopper.criteria):
@@ -107,7 +107,7 @@ class Engine:
         model.ranks.require_same((prompt, replace(settings, seed=None), observers))
         with self._lock:
             request = Request(f"req_{next(self._numbers)}", prompt)
-            self._waiting.append(Job(request, settings, new_tokens, sampler, stopper, logprobs, prompt_logprobs))
+            self._waiting.append(Job(request, settings, new_tokens, sampler, stopper, *scoring))
         return request
 
     def cancel(self, request: Request) -> None:
@@ -169,7 +169,7 @@ class Engine:
             sequence.computed = 0
         self._outdated.difference_update(self._free)
         sequence = max(self._free, key=lambda free: self._decoder.reusable(free, prompt))
-        sequence.start(prompt, job.new_tokens, job.settings, job.wants_prompt_logprobs)
+        sequence.start(prompt, job.new_tokens, job.settings, job.prompt_logprobs)
         job.request.cached_tokens = self._decoder.reusable(sequence, prompt)
         if self._reads_past_ends:  # with a weight of 0, which doesn't hide an earlier request's NaN
             self._cache.erase(sequence.slot, job.request.cached_tokens, sequence.written)
@@ -180,7 +180,7 @@ class Engine:
     def _choose_tokens(self, ready: list[Sequence]) -> None:
         """The device is read once for all of them."""
         logits = {sequence: sequence.logits[None] for sequence in ready if sequence.logits is not None}
-        greedy = [s for s in ready if self._running[s].sampler.takes_the_best(len(s.tokens))]
+        greedy = [s for s in ready if self._running[s].takes_the_best(len(s.tokens))]
         chosen: dict[Sequence, Tensor] = {}
         if greedy:
             chosen.update(zip(greedy, best_tokens(torch.cat([logits[s] for s in greedy]).float()), strict=True))
@@ -199,21 +199,30 @@ class Engine:
             raise not_finite()
         if token >= logits.shape[1]:
             raise ValueError(f"A processor chose token id {token}, out of range for a vocab_size of {logits.shape[1]}.")
+        if not job.new_tokens:
+            self._deliver_prompt(sequence)
+            self._finish(sequence, "length")
+            return
         # The caller's code runs first, so that an interruption in it leaves the request as it was.
         tokens = [*sequence.tokens, token]
         is_stopped = bool(job.stopper.criteria) and job.stopper.ask_criteria(self._ids(tokens), None)[0]
         is_stopped = is_stopped or job.stopper.is_ended(tokens)
         if request.is_finished():  # a criterion has cancelled it
             return
-        if sequence.logprobs:
-            request.prompt_logprobs = torch.cat(sequence.logprobs).tolist()
-        if job.wants_logprobs:
-            request.logprobs += logprobs_of([token], logits).tolist()
-        sequence.logprobs = None
+        self._deliver_prompt(sequence)
+        if job.logprobs:
+            job.logprobs.add([token], logits)
+            job.logprobs.move_to(request.logprobs, request.top_logprobs)
         sequence.append(token)
         request.generated_tokens.append(token)
         if is_stopped or len(tokens) > sequence.limit:
             self._finish(sequence, "stop" if is_stopped else "length")
+
+    def _deliver_prompt(self, sequence: Sequence) -> None:
+        request = self._running[sequence].request
+        if sequence.logprobs:
+            sequence.logprobs.move_to(request.prompt_logprobs, request.prompt_top_logprobs)
+            sequence.logprobs = None
 
     def _ids(self, tokens: list[int]) -> Tensor:
         return to_device([tokens], self._cache.last_hidden.device)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..support import validation
+from .logprobs import Logprobs
 from .sampling import Sampler
 from .settings import Settings
 from .stopping import Stopper
@@ -35,6 +36,8 @@ class Request:
     logprobs: list[float] = field(default_factory=list)  # of the generated tokens, if they were asked for
     prompt_logprobs: list[float] = field(default_factory=list)  # of the prompt's tokens after the first, likewise
     cached_tokens: int = 0  # of the prompt, which its slot held already
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the likeliest ids in each place, best first
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     def is_finished(self) -> bool:
         return self.finish_reason is not None
@@ -49,8 +52,22 @@ class Job:
     new_tokens: int
     sampler: Sampler
     stopper: Stopper
-    wants_logprobs: bool
-    wants_prompt_logprobs: bool
+    logprobs: Logprobs | None
+    prompt_logprobs: Logprobs | None
+
+    def takes_the_best(self, length: int) -> bool:
+        """With no token to give, the best one only shows whether the logits are finite."""
+        return not self.new_tokens or self.sampler.takes_the_best(length)
+
+
+def wanted_logprobs(logprobs: bool, prompt_logprobs: bool, top: int) -> tuple[Logprobs | None, Logprobs | None]:
+    for name, value in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}. top_logprobs takes a number.")
+    validation.require_int("top_logprobs", top, least=0)
+    if top and not (logprobs or prompt_logprobs):
+        raise ValueError("top_logprobs needs logprobs=True or prompt_logprobs=True.")
+    return Logprobs(top) if logprobs else None, Logprobs(top) if prompt_logprobs else None
 
 
 def refuse_batch_settings(settings: Settings, arguments: dict[str, Any]) -> None:

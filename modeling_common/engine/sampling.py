@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..step.model import LanguageModel
-from ..support.transfer import to_device
+from .penalties import NO_TOKEN, Penalties, bounded_factor
 from .settings import Settings
 
-NO_TOKEN = -1
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -49,23 +47,16 @@ class Sampler:
         prompt_length: int,
         history: Callable[[Tensor], Tensor] = lambda ids: ids,
     ) -> None:
-        """`history` turns the ids that processors see into each row's own tokens, led by NO_TOKEN if it is short."""
-        self.settings, self.processors, self.history = settings, LogitsProcessorList(processors), history
+        self.settings, self.processors = settings, LogitsProcessorList(processors)
+        self.penalties = Penalties(settings, model, prompt_length, history)
         self.ranks = model.ranks  # whatever could differ between them, draws and the caller's code, is the first one's
-        self.generator = None if settings.seed is None else torch.Generator(model.device).manual_seed(settings.seed)
-        self.eos = to_device(
-            [token for token in settings.eos_token_id if 0 <= token < model.config.vocab_size], model.device
-        )
-        self.min_length = (
-            settings.min_length if settings.min_new_tokens is None else prompt_length + settings.min_new_tokens
-        )
+        seed = settings.seed
+        self.generator = None if seed is None else torch.Generator(model.device).manual_seed(seed % 2**64)
         self.fewest_kept = 1 if settings.num_beams == 1 else max(2, 1 + len(settings.eos_token_id))
 
     def takes_the_best(self, length: int) -> bool:
         """Whether `choose` would do no more than `best_tokens`, for a row of this length."""
-        settings = self.settings
-        is_penalised = settings.repetition_penalty != 1 or settings.no_repeat_ngram_size or length < self.min_length
-        return not (settings.do_sample or is_penalised or self.processors)
+        return not (self.settings.do_sample or self.processors) and self.penalties.are_idle(length)
 
     def choose(self, ids: Tensor, logits: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Each row's token, or NO_TOKEN if its scores are not finite, and the final scores if they were asked for.
@@ -83,17 +74,8 @@ class Sampler:
 
     def adjust(self, ids: Tensor, scores: Tensor, rows: Tensor | None = None) -> Tensor:
         """Applies the penalties and the caller's processors. It may change `scores`."""
-        settings, own = self.settings, slice(None) if rows is None else rows
-        if settings.repetition_penalty != 1:
-            penalised = torch.where(
-                scores < 0, scores * settings.repetition_penalty, scores / settings.repetition_penalty
-            )
-            scores = torch.where(_marked(self.history(ids)[own], scores), penalised, scores)
-        if 0 < settings.no_repeat_ngram_size <= ids.shape[1]:
-            repeats = _would_repeat(self.history(ids)[own], settings.no_repeat_ngram_size)
-            scores = scores.masked_fill(_marked(repeats, scores), -torch.inf)
-        if ids.shape[1] < self.min_length:
-            scores.index_fill_(1, self.eos, -torch.inf)
+        own = slice(None) if rows is None else rows
+        scores = self.penalties.apply(ids, scores, own)
         if not self.processors:
             return scores
         if rows is not None:  # processors see every row; the others' scores are zeros
@@ -106,7 +88,7 @@ class Sampler:
         top_k = min(max(settings.top_k, self.fewest_kept), scores.shape[1]) if settings.top_k else None
         if top_k is not None or settings.top_p < 1 or settings.min_p > 0:
             scores, ids = _best_first(scores, top_k)
-        scores = scores / settings.temperature
+        scores = scores / bounded_factor(settings.temperature)
         if ids is not None:
             weights = scores.softmax(-1)
             dropped = weights < settings.min_p * weights[:, :1]
@@ -150,16 +132,3 @@ def _best_first(scores: Tensor, top_k: int | None) -> tuple[Tensor, Tensor]:
     if not scores.is_cpu or ((best[:, -1] == best[:, top_k - 1]) & best[:, -1].isfinite()).any():
         best, ids = scores.sort(-1, descending=True)
     return best.masked_fill(best < best[:, top_k - 1 : top_k], -torch.inf), ids
-
-
-def _marked(ids: Tensor, scores: Tensor) -> Tensor:
-    """(batch, vocab) booleans, set at `ids`. NO_TOKEN marks nothing."""
-    marks = F.pad(torch.zeros_like(scores, dtype=torch.bool), (-NO_TOKEN, 0))
-    return marks.scatter(1, ids.clamp(max=scores.shape[1] - 1) - NO_TOKEN, True)[:, -NO_TOKEN:]
-
-
-def _would_repeat(history: Tensor, size: int) -> Tensor:
-    """The last token of each n-gram whose start the row now ends with, and NO_TOKEN for the other n-grams."""
-    ngrams = history.unfold(1, size, 1)  # (batch, count, size)
-    starts_alike = (ngrams[:, :, :-1] == history[:, None, history.shape[1] - size + 1 :]).all(-1)
-    return torch.where(starts_alike, ngrams[:, :, -1], NO_TOKEN)

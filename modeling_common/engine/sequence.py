@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from .logprobs import Logprobs
 from .settings import Settings
 from .speculation import PromptLookup
 
@@ -25,20 +26,20 @@ class Sequence:
     limit: int = 0  # the most tokens that will be computed
     chunk_size: int | None = None
     lookup: PromptLookup | None = None
-    logprobs: list[Tensor] | None = None  # if they are wanted: those of the prompt's tokens after the first, by chunk
+    logprobs: Logprobs | None = None  # if they are wanted: those of the prompt's tokens after the first
 
     def shared_prefix(self, prompt: list[int]) -> int:
         """The prompt's last token doesn't count: it is always computed, for its logits."""
         most = min(self.computed, len(prompt) - 1)
         return next((i for i in range(most) if self.tokens[i] != prompt[i]), most)
 
-    def start(self, prompt: list[int], new_tokens: int, settings: Settings, with_logprobs: bool = False) -> None:
-        self.computed = 0 if with_logprobs else self.shared_prefix(prompt)
+    def start(self, prompt: list[int], new_tokens: int, settings: Settings, logprobs: Logprobs | None = None) -> None:
+        self.computed = 0 if logprobs else self.shared_prefix(prompt)
         self.tokens, self.logits, self.guesses, self.unread = list(prompt), None, [], 0
-        self.limit = len(prompt) + new_tokens - 1  # the last new token is never fed
+        self.limit = len(prompt) + max(new_tokens - 1, 0)  # the last new token is never fed
         self.chunk_size = settings.prefill_chunk_size
         self.lookup = PromptLookup(settings) if settings.prompt_lookup_num_tokens else None
-        self.logprobs = [] if with_logprobs else None
+        self.logprobs = logprobs
 
     def append(self, token: int) -> None:
         """A token that was guessed, or fed before it was read, is computed already."""

@@ -28,11 +28,7 @@ REFUSED: dict[str, tuple[Any, str]] = {
     "eta_cutoff": (0, OWN_PROCESSOR),
     "encoder_repetition_penalty": (1, OWN_PROCESSOR),
     "encoder_no_repeat_ngram_size": (0, OWN_PROCESSOR),
-    "bad_words_ids": (None, OWN_PROCESSOR),
     "force_words_ids": (None, OWN_PROCESSOR),
-    "sequence_bias": (None, OWN_PROCESSOR),
-    "suppress_tokens": (None, OWN_PROCESSOR),
-    "begin_suppress_tokens": (None, OWN_PROCESSOR),
     "forced_bos_token_id": (None, OWN_PROCESSOR),
     "forced_eos_token_id": (None, OWN_PROCESSOR),
     "exponential_decay_length_penalty": (None, OWN_PROCESSOR),
@@ -72,7 +68,13 @@ class Settings:
     min_p: float = 0.0
     seed: int | None = None
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
 
     num_return_sequences: int = 1
     num_beams: int = 1
@@ -98,7 +100,8 @@ class Settings:
     def __post_init__(self) -> None:
         for least, names in (
             (0, "min_new_tokens min_length top_k seed no_repeat_ngram_size prompt_lookup_num_tokens pad_token_id"),
-            (1, "max_new_tokens max_length num_return_sequences num_beams max_matching_ngram_size prefill_chunk_size"),
+            (0, "max_new_tokens"),
+            (1, "max_length num_return_sequences num_beams max_matching_ngram_size prefill_chunk_size"),
         ):
             for name in names.split():
                 if getattr(self, name) is not None:
@@ -108,7 +111,16 @@ class Settings:
         validation.require_positive("repetition_penalty", self.repetition_penalty)
         self._require("top_p", "from 0 to 1", lambda p: 0 <= p <= 1)
         self._require("min_p", "from 0 to 1", lambda p: 0 <= p <= 1)
-        self._require("length_penalty", "finite", math.isfinite)
+        for name in ("length_penalty", "presence_penalty", "frequency_penalty"):
+            self._require(name, "finite", math.isfinite)
+        for name in ("suppress_tokens", "begin_suppress_tokens"):
+            self._require(name, "a list of token ids", lambda ids: all(type(token) is int for token in ids))
+        self._require("bad_words_ids", "a list of lists of token ids", lambda words: all(map(_are_ids, words)))
+        self._require(
+            "sequence_bias",
+            "a dict from tuples of token ids to numbers, or a list of such pairs",
+            lambda pairs: all(_are_ids(ids) and not math.isnan(bias) for ids, bias in pairs),
+        )
         self._require("temperature", "finite and not negative", lambda t: 0 <= t < math.inf)
         self._require("temperature", "above 0 unless do_sample is False", lambda t: t > 0 or not self.do_sample)
         self._require("do_sample", "True or False", lambda value: value in (True, False))
@@ -122,7 +134,7 @@ class Settings:
         value = getattr(self, name)
         try:
             is_valid = holds(value)
-        except TypeError:
+        except (TypeError, ValueError, OverflowError):
             is_valid = False
         if not is_valid:
             raise ValueError(f"{name} must be {wanted}, not {value!r}.")
@@ -213,8 +225,14 @@ class GenerationConfig:
 
 
 def _plain(value: Any) -> Any:
-    """Python numbers and lists in place of NumPy's and torch's."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    """Python's numbers in place of NumPy's and torch's, and tuples in place of any collection."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    value = list(value.items()) if isinstance(value, dict) else value
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple | set | range) else value
+
+
+def _are_ids(tokens: Any) -> bool:
+    return isinstance(tokens, tuple) and bool(tokens) and all(type(token) is int and token >= 0 for token in tokens)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..engine.sampling import NO_TOKEN, Sampler, not_finite, spread
+from ..engine.penalties import NO_TOKEN
+from ..engine.sampling import Sampler, not_finite, spread
 from ..engine.settings import Settings
 from ..engine.stopping import Stopper
 from ..support.transfer import to_device

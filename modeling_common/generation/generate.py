@@ -47,6 +47,7 @@ def generate(
             input_ids, attention_mask = torch.tensor([[settings.bos_token_id]]), torch.tensor([[1]])
         prompt = Prompt(input_ids, attention_mask, settings, vocab_size, self.device)
         new_tokens = settings.new_token_budget(prompt.width, self.config.max_position_embeddings)
+        validation.require_int("max_new_tokens", new_tokens)  # only an Engine has a use for 0
         sampler = Sampler(settings, logits_processor or (), self, prompt.width, prompt.history)
         stopper = Stopper(settings, stopping_criteria or (), tokenizer, self.ranks)
         if streamer is not None and settings.num_beams > 1:

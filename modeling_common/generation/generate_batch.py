@@ -13,7 +13,7 @@ from ..support import validation
 
 MOST_SEQUENCES = 16
 # These belong to a request, but are no settings.
-OF_A_REQUEST = ("logits_processor", "stopping_criteria", "tokenizer", "logprobs", "prompt_logprobs")
+OF_A_REQUEST = ("logits_processor", "stopping_criteria", "tokenizer", "logprobs", "prompt_logprobs", "top_logprobs")
 
 
 def generate_batch(

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.sampling import NO_TOKEN, Sampler, not_finite
+from ..engine.penalties import NO_TOKEN
+from ..engine.sampling import Sampler, not_finite
 from ..engine.settings import Settings
 from ..engine.stopping import Stopper
 from ..support.transfer import to_device

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..engine.sampling import NO_TOKEN
+from ..engine.penalties import NO_TOKEN
 from ..engine.sequence import Sequence
 from ..storage.buffers import CacheStorage
 from ..support.transfer import to_device

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from fa_models import Engine, GenerationConfig
+from fa_models.modeling_common.engine import decoder
 from fa_models.modeling_common.layers import RMSNorm
 from fa_models.modeling_common.step import recordings
 from tests import runners, tiny
@@ -90,6 +91,10 @@ SETTINGS = [
     {"repetition_penalty": 0.2, "prompt_lookup_num_tokens": 3},
     {"no_repeat_ngram_size": 1, "prefill_chunk_size": 2},
     {"stopping_criteria": [lambda ids, _: ids[:, -1] > 100]},
+    {"presence_penalty": -3.0},
+    {"frequency_penalty": -1.0, "prompt_lookup_num_tokens": 2},
+    {"sequence_bias": {(7,): 3.0, (7, 9): 100.0}},
+    {"begin_suppress_tokens": range(120)},
     {"generation_config": GenerationConfig(repetition_penalty=1.5)},
 ]
 
@@ -100,7 +105,7 @@ def test_each_requests_own_settings_give_generates_tokens(way):
     prompts = [tiny.tokens(3 + number, seed=number) for number in range(len(SETTINGS))]
     expected = [alone(model, *call[:1], max_new_tokens=14, **call[1]) for call in zip(prompts, SETTINGS, strict=True)]
     with graph_double.installed() if way == "graph" else contextlib.nullcontext():
-        engine = Engine(model, max_sequences=5, max_cache_len=32)
+        engine = Engine(model, max_sequences=5, max_cache_len=40)
         requests = [engine.add(p, max_new_tokens=14, **settings) for p, settings in zip(prompts, SETTINGS, strict=True)]
         finish(engine)
     assert [request.generated_tokens for request in requests] == expected
@@ -143,22 +148,68 @@ def test_a_request_takes_the_free_slot_with_the_longest_prefix():
     assert request.generated_tokens == alone(model, PROMPT, max_new_tokens=3)
 
 
+@pytest.mark.parametrize("new_tokens", [0, 4])
 @pytest.mark.parametrize("length", [1, 5, 12])
-def test_logprobs_are_the_models_own(length):
-    engine, prompt = (
-        Engine(tiny.load("gemma2"), max_sequences=2, max_cache_len=32, prefill_chunk_size=4),
-        PROMPT[:length],
-    )
+def test_logprobs_are_the_models_own(length, new_tokens):
+    engine = Engine(tiny.load("gemma2"), max_sequences=2, max_cache_len=32, prefill_chunk_size=4)
+    prompt = PROMPT[:length]
     engine.add(prompt, max_new_tokens=1)  # its slot must not spare the next request the prompt
     finish(engine)
-    other = engine.add([3, 4], max_new_tokens=9)
-    settings = {"max_new_tokens": 4, "do_sample": True, "temperature": 2.0, "prompt_lookup_num_tokens": 2}
-    request = engine.add(prompt, logprobs=True, prompt_logprobs=True, **settings)
+    settings = {"do_sample": True, "temperature": 2.0, "prompt_lookup_num_tokens": 2, "sequence_bias": {(5,): 3}}
+    request = engine.add(
+        prompt, max_new_tokens=new_tokens, logprobs=True, prompt_logprobs=True, top_logprobs=3, **settings
+    )
+    other = engine.add([3, 4], max_new_tokens=9, logprobs=True)
     finish(engine)
+    assert (request.finish_reason, len(request.logprobs), request.cached_tokens) == ("length", new_tokens, 0)
+    assert len(other.logprobs) == 9 and other.top_logprobs == other.prompt_logprobs == []
+
     tokens = prompt + request.generated_tokens
-    expected = tiny.reference("gemma2", tokens[:-1]).log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
-    FLASH.assert_close(torch.tensor(request.prompt_logprobs + request.logprobs), expected)
-    assert len(request.logprobs) == 4 and other.logprobs == other.prompt_logprobs == []
+    values, tops = request.prompt_logprobs + request.logprobs, request.prompt_top_logprobs + request.top_logprobs
+    expected = tiny.reference("gemma2", tokens).log_softmax(-1)[:-1]
+    for token, value, top, row in zip(tokens[1:], values, tops, expected, strict=True):
+        assert list(top) == row.topk(3).indices.tolist()
+        FLASH.assert_close(torch.tensor([value, *top.values()]), row[[token, *top]])
+
+
+def test_a_scored_prompt_is_cut_into_chunks_and_may_fill_its_slot(monkeypatch):
+    monkeypatch.setattr(decoder, "SCORED_CHUNK", 5)
+    engine = Engine(tiny.load(), max_cache_len=12)
+    request = engine.add(PROMPT, None, [raising], max_new_tokens=0, prompt_logprobs=True, top_logprobs=10**6)
+    with watching.steps() as steps:
+        assert [engine.step() for _ in range(3)] == [[], [], [request]]
+    assert steps == [{0: 5}, {0: 5}, {0: 2}] and request.finish_reason == "length"
+    assert [len(top) for top in request.prompt_top_logprobs] == [tiny.VOCAB] * 11
+    with pytest.raises(ValueError, match="13 prompt tokens with 0 new ones"):
+        engine.add([*PROMPT, 1], max_new_tokens=0)
+
+
+def test_presence_and_frequency_penalties_count_the_answers_tokens_alone():
+    engine, witness = Engine(tiny.load(), max_cache_len=32), Witness()
+    request = engine.add(PROMPT, None, [witness], max_new_tokens=12, presence_penalty=0.5, frequency_penalty=-2)
+    finish(engine)
+    answer = request.generated_tokens
+    expected = tiny.reference("llama", PROMPT + answer[:-1])[-12:]
+    for step, row in enumerate(expected):
+        for token in set(answer[:step]):
+            row[token] -= 0.5 - 2 * answer[:step].count(token)
+    FLASH.assert_close(torch.stack(witness.logits), expected)
+    assert len(set(answer)) < 10
+
+
+def test_a_processor_sees_each_accepted_token_once_and_no_wrong_guess():
+    script, seen = PROMPT[:7] + PROMPT[2:6] + PROMPT, []
+
+    def follow_the_script(ids, scores):
+        seen.append(ids[0].tolist())
+        return scores.index_fill(1, torch.tensor(script[len(seen) - 1]), 1e4)
+
+    engine = Engine(tiny.load(), max_cache_len=64)
+    request = engine.add(PROMPT, None, [follow_the_script], max_new_tokens=len(script), prompt_lookup_num_tokens=4)
+    with watching.steps() as steps:
+        finish(engine)
+    assert request.generated_tokens == script and seen == [PROMPT + script[:end] for end in range(len(script))]
+    assert len(steps) < len(script) < sum(step[0] for step in steps[1:])  # some guesses were right, and some wrong
 
 
 def test_steps_are_replayed_at_any_number_of_rows_from_a_bounded_number_of_recordings(monkeypatch):
@@ -190,6 +241,7 @@ def raising(*_):
         (PROMPT, {"stopping_criteria": [raising]}, KeyError),
         (PROMPT, {"logits_processor": [lambda _, scores: scores - torch.inf]}, FloatingPointError),
         ([*PROMPT, 0], {}, FloatingPointError),
+        ([*PROMPT, 0], {"max_new_tokens": 0, "prompt_logprobs": True}, FloatingPointError),
         ([*PROMPT, 0], {"do_sample": True}, FloatingPointError),
     ],
 )
@@ -293,6 +345,10 @@ def test_other_threads_add_while_one_steps():
         (PROMPT, {"max_new_token": 2}, "max_new_tokens"),
         (PROMPT, {"stop_strings": "a"}, "tokenizer"),
         (PROMPT, {"logprobs": 5}, "logprobs"),
+        (PROMPT, {"top_logprobs": 5}, "top_logprobs needs logprobs"),
+        (PROMPT, {"sequence_bias": {(128,): 1.0}}, "sequence_bias holds token id 128"),
+        (PROMPT, {"sequence_bias": {5: 1.0}}, "sequence_bias must be"),
+        (PROMPT, {"presence_penalty": "1"}, "presence_penalty"),
         (PROMPT, {"logits_processor": [3]}, "callable"),
     ],
 )
