@@ -71,7 +71,7 @@ def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
 
 def _checked_state(model: LanguageModel) -> dict[str, Any]:
     """The weights, provided that they can be loaded again."""
-    tensors = model.state_dict()
+    tensors = model.state_dict(keep_vars=True)  # in which a tied head is never a copy
     expected = skeleton(type(model), model.config).state_dict()
     for name in sorted(tensors.keys() | expected.keys()):
         tensor = tensors.get(name)

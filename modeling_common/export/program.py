@@ -79,7 +79,7 @@ class ModelWithCache(nn.Module):
         with model.attending_through(Backend("exported", step.attend, is_differentiable=True, holds_cache=True)):
             output = model(input_ids, position_ids=step.positions[None], logits_to_keep=1, rope_table=self.rope_table)
         step.commit()
-        return output.logits + checks.choose(output.logits.new_zeros(()), torch.nan)
+        return output[0] + checks.choose(output[0].new_zeros(()), torch.nan)
 
     def trace(self) -> "torch.export.ExportedProgram":
         positions = torch.arange(min(3, self.max_chunk_len), device=self.model.device)

@@ -22,7 +22,7 @@ def verify(program: Program, module: ModelWithCache, model: LanguageModel) -> fl
     last = torch.tensor(ends[1:]) - 1
 
     def logits_of(source: LanguageModel) -> Tensor:
-        return torch.cat([source(row, logits_to_keep=last, rope_table=module.rope_table).logits for row in ids])
+        return torch.cat([source(row, logits_to_keep=last, rope_table=module.rope_table)[0] for row in ids])
 
     with torch.no_grad():
         calls = [(row[:, start:end].clone(), torch.arange(start, end)) for row in ids for start, end in pairwise(ends)]

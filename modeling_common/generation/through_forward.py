@@ -51,7 +51,7 @@ class ThroughForward:
         tokens = to_device([row[first:] for row in rows], device)
         with torch_internals.more_recompiles():
             if first >= self.prompt.width and all(feed.is_decoding for feed in feeds):
-                return list(self.decode(input_ids=tokens, past_key_values=self.cache).logits.clone())
+                return list(self.decode(input_ids=tokens, past_key_values=self.cache, return_dict=True).logits.clone())
 
             most_columns, most_tokens = chunk_limits(device)
             size = self.chunk_size or min(most_columns, max(FEWEST_CHUNK_COLUMNS, most_tokens // len(rows)))
@@ -63,6 +63,7 @@ class ThroughForward:
                     attention_mask=chunk != PADDING if is_padded else None,
                     past_key_values=self.cache,
                     logits_to_keep=1,
+                    return_dict=True,
                     rope_table=None if self.model.rope.threshold is None else tables,
                 ).logits
         return list(logits.clone())  # torch's own CUDA graphs overwrite their results

@@ -40,6 +40,7 @@ class LanguageModel(nn.Module):
     config_class: ClassVar[type[ModelConfig]]
     standard_forward: ClassVar[Callable[..., Any]]  # the `forward` that does nothing but translate for a step
     generation_config: Any
+    name_or_path = ""
 
     def __init__(self, config: ModelConfig, decoder_class: Callable[[Any], nn.Module]) -> None:
         super().__init__()
@@ -48,6 +49,7 @@ class LanguageModel(nn.Module):
             raise TypeError(f"{type(self).__name__} needs a fa_models.{self.config_class.__name__}, not a {kind}.")
         config.validate()
         self.config: Any = config
+        self.name_or_path = config._name_or_path  # not a property: peft looks for it in `__dict__`
         self.model: Any = decoder_class(config)
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
         self.rope = Rope(config)
@@ -57,8 +59,7 @@ class LanguageModel(nn.Module):
         specs = [spec for module in self.modules() for spec in specs_of(module)]
         self._windows = config.layer_windows
         self._softcap = next((spec.softcap for spec in specs if spec.softcap), None)
-        self._attn_implementation: str | None = None
-        self._chosen: tuple[torch.device, torch.dtype, Backend] | None = None
+        self._chosen: tuple[Any, Backend] | None = None  # with what it was chosen for
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
@@ -78,7 +79,7 @@ class LanguageModel(nn.Module):
         if self.config.layer_windows != self._windows:
             raise ValueError(
                 "The config's windows or its number of layers changed after the model was built. "
-                "Pass them to from_pretrained."
+                "Pass them to from_pretrained. peft's layer_replication is not supported."
             )
 
     def release_graph(self) -> None:
@@ -89,10 +90,14 @@ class LanguageModel(nn.Module):
 
     @property
     def attention_backend(self) -> Backend:
-        if self._chosen is None or self._chosen[:2] != (self.device, self.dtype):
-            self.set_attn_implementation(self._attn_implementation)
+        if self._chosen is None or self._chosen[0] != self._situation:
+            self.set_attn_implementation(self.config._attn_implementation)
         assert self._chosen is not None
-        return self._chosen[2]
+        return self._chosen[1]
+
+    @property
+    def _situation(self) -> tuple[torch.device, torch.dtype, str | None]:
+        return self.device, self.dtype, self.config._attn_implementation
 
     @property
     def attention_kernel(self) -> str:
@@ -102,7 +107,8 @@ class LanguageModel(nn.Module):
     def set_attn_implementation(self, attn_implementation: str | None) -> None:
         backend = choose_backend(attn_implementation, self.attention_needs(self.device, self.dtype))
         self.rope.place(self.device)  # weights may have been assigned to a model built on the meta device
-        self._attn_implementation, self._chosen = attn_implementation, (self.device, self.dtype, backend)
+        self.config._attn_implementation = attn_implementation
+        self._chosen = self._situation, backend
 
     def attention_needs(self, device: torch.device, dtype: torch.dtype) -> Needs:
         group = self.config.num_attention_heads // self.config.num_key_value_heads
@@ -111,7 +117,7 @@ class LanguageModel(nn.Module):
     @contextmanager
     def attending_through(self, backend: Backend) -> Iterator[None]:
         """For a backend that no `attn_implementation` names, such as an exported program's."""
-        chosen, self._chosen = self._chosen, (self.device, self.dtype, backend)
+        chosen, self._chosen = self._chosen, (self._situation, backend)
         try:
             yield
         finally:
@@ -132,10 +138,6 @@ class LanguageModel(nn.Module):
         embedding = self.model.embed_tokens  # it may be wrapped
         return embedding.weight if hasattr(embedding, "weight") else next(embedding.parameters())
 
-    @property
-    def name_or_path(self) -> str:
-        return self.config._name_or_path
-
     def tie_weights(self) -> None:
         if self.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
@@ -150,7 +152,7 @@ class LanguageModel(nn.Module):
                 setattr(self.get_submodule(owner), attribute, self.get_parameter(source))
         self.release_graph()
         with suppress(ValueError):  # `.cuda().half()` passes through a state that can't run; using it would raise
-            self.set_attn_implementation(self._attn_implementation)
+            self.set_attn_implementation(self.config._attn_implementation)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
