@@ -3,11 +3,11 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .checkpoint import loading, saving
@@ -17,11 +17,12 @@ from .generation.generate import generate, prepare_inputs_for_generation
 from .generation.generate_batch import generate_batch
 from .padded.cache import DynamicCache, StaticCache, require_cache
 from .padded.forward import PaddedCall
-from .padded.inputs import IGNORED_LABEL, check_inputs
+from .padded.inputs import LOSS_OPTIONS, check_inputs
 from .padded.outputs import CausalLMOutput
 from .step.declarations import replayable
-from .step.model import LanguageModel
 from .support import aliases, validation
+from .training.trainable import Trainable
+from .training.vocabulary import note_vocabulary
 from .weights import memory_footprint
 
 __all__ = ["CausalLM", "replayable"]
@@ -29,18 +30,17 @@ __all__ = ["CausalLM", "replayable"]
 Model = TypeVar("Model", bound="CausalLM")
 
 
-class CausalLM(LanguageModel):
+class CausalLM(Trainable):
     """A family names its `config_class`, and passes the class of its decoder: (embeddings, chunk) to final states."""
 
     main_input_name = "input_ids"
-    accepts_loss_kwargs = False  # read by transformers' Trainer
-    is_gradient_checkpointing = False  # without it peft would hook the embedding, and nothing could be replayed
 
     def __init__(self, config: ModelConfig, decoder_class: Callable[[Any], nn.Module]) -> None:
         super().__init__(config, decoder_class)
         self.generation_config = GenerationConfig.from_model_config(config)
         loading.initialise(self)
-        self.set_attn_implementation(None)
+        with suppress(ValueError):  # the config's choice may be for a device that the model is not on yet
+            self.set_attn_implementation(config._attn_implementation)
 
     def forward(
         self,
@@ -60,7 +60,8 @@ class CausalLM(LanguageModel):
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
         rope_table: str | Tensor | None = None,
-        **unsupported: Any,
+        headless: bool | None = None,
+        **others: Any,
     ) -> Any:
         """Logits for (batch, tokens) inputs. A padding position carries those of the last real token before it."""
         cache = aliases.either(past_key_values=past_key_values, cache=cache)
@@ -73,25 +74,40 @@ class CausalLM(LanguageModel):
         output_hidden_states = (
             self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         )
-        shape = check_inputs(self, input_ids, inputs_embeds, labels, logits_to_keep, output_attentions, unsupported)
+        if headless and labels is not None:
+            raise TypeError("base_model has no head, so it takes no labels.")
+        shape = check_inputs(self, input_ids, inputs_embeds, labels, logits_to_keep, output_attentions, others)
 
         call = PaddedCall(self, shape, cache, bool(output_hidden_states), bool(output_attentions))
         with call.writing(), torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
             call.read_mask(attention_mask, cache_position)
-            call.read_positions(position_ids, rope_table, may_be_packed=attention_mask is None, use_cache=use_cache)
+            call.read_positions(position_ids)
+            # transformers looks for documents only if it makes no cache. Then a gap in the positions starts one too.
+            may_be_packed = position_ids is not None and attention_mask is None and cache is None
+            call.read_documents(may_be_packed, use_cache is False or not self.config.use_cache, others)
+            call.check_rope(rope_table)
             hidden = call.run(input_ids, inputs_embeds)
             kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-(logits_to_keep or 0), None)
-            logits = self.logits(call.checks.choose(hidden[:, kept], math.nan))
-            loss = None if labels is None else _next_token_loss(logits, labels)
+            states = call.checks.choose(hidden[:, kept], math.nan)
+            logits = None if headless else self.logits(states)
+            loss = None if logits is None else self._loss(logits, labels, others)
             call.commit(input_ids, hidden)
         output = CausalLMOutput.of(
             loss=loss,
             logits=logits,
+            last_hidden_state=states if headless else None,
             past_key_values=cache,
             hidden_states=call.hidden_states,
             attentions=call.attentions,
         )
+        return_dict = self.config.return_dict if return_dict is None else return_dict
         return output.to_tuple() if return_dict is False else output
+
+    def _loss(self, logits: Tensor, labels: Tensor | None, others: dict[str, Any]) -> Tensor | None:
+        options = {name: others[name] for name in LOSS_OPTIONS if others.get(name) is not None}
+        if labels is None and "shift_labels" not in options:
+            return None
+        return self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[2], **options)
 
     standard_forward = forward
     generate = generate
@@ -119,6 +135,20 @@ class CausalLM(LanguageModel):
 
     # ---- As in transformers ----
 
+    @property
+    def base_model(self) -> "Headless":
+        return Headless(self)
+
+    def get_decoder(self) -> "Headless":
+        return self.base_model
+
+    def set_input_embeddings(self, embeddings: nn.Embedding) -> None:
+        self.model.embed_tokens = embeddings
+        note_vocabulary(self)
+
+    def set_output_embeddings(self, head: Any) -> None:
+        self.lm_head = head
+
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens
 
@@ -127,6 +157,21 @@ class CausalLM(LanguageModel):
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
         return memory_footprint(self, return_buffers)
+
+
+class Headless:
+    """The decoder as transformers offers it: called with `forward`'s arguments, it gives `last_hidden_state`."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self._model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.standard_forward(*args, headless=True, **kwargs)  # trl replaces `forward`, and calls this
+
+    __call__ = forward
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model.model, name)
 
 
 def _pop_splitter(options: dict[str, Any]) -> loading.Splitter | None:
@@ -143,10 +188,6 @@ def _pop_splitter(options: dict[str, Any]) -> loading.Splitter | None:
     if ranks.size == 1:
         return None
     return loading.Splitter(partial(require_divisible, ranks=ranks), partial(split, ranks=ranks))
-
-
-def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten(), ignore_index=IGNORED_LABEL)
 
 
 replayable(CausalLM)

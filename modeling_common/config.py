@@ -23,6 +23,9 @@ POSITIVE = ("rms_norm_eps", "rope_theta", "partial_rotary_factor", "query_pre_at
 CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 OWN_QUANTIZATION = {"quant_method": "fa_models", "version": 1}  # what `save_pretrained` writes for a quantised model
 WINDOW_FIELDS = {"sliding_window", "layer_types"}
+# Keys of transformers' configs that may have only this value, and those that don't change what these models compute.
+FIXED = {"is_causal": True, "is_encoder_decoder": False, "use_bidirectional_attention": False}
+HARMLESS = ("architectures", "chunk_size_feed_forward", "gradient_checkpointing", "pretraining_tp")
 
 
 @dataclass(init=False)
@@ -31,6 +34,7 @@ class ModelConfig:
 
     model_type: ClassVar[str]
     other_model_types: ClassVar[tuple[str, ...]] = ()
+    is_encoder_decoder: ClassVar[bool] = False
     overflows_float16: ClassVar[bool] = False  # whatever dtype its checkpoints are stored in
 
     vocab_size: int
@@ -49,6 +53,7 @@ class ModelConfig:
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
     use_cache: bool = True
+    return_dict: bool = True
     output_hidden_states: bool = False
     output_attentions: bool = False
     bos_token_id: int | None = 1
@@ -64,9 +69,9 @@ class ModelConfig:
         self._name_or_path = ""
         self._tensor_parallel_size = 1
         vars(self).update({field.name: field.default for field in dataclasses.fields(self)})
-        vars(self).update(copy.deepcopy(aliases.config_fields(values)))
+        vars(self).update(copy.deepcopy(_fields(values)))
         self.dtype = aliases.parse_dtype(self.dtype)
-        self._attn_implementation: str | None = None  # a caller may set it before loading; a file's is ignored
+        self._attn_implementation: str | None = None  # the model follows it; a file's is ignored
         for name in SIZES:
             validation.require_int(name, getattr(self, name))
         if self.num_key_value_heads is None:
@@ -80,7 +85,7 @@ class ModelConfig:
 
     def __setattr__(self, name: str, value: Any) -> None:
         # An assignment in another spelling must reach the field that the model reads.
-        vars(self).update(aliases.config_fields({name: value}))
+        vars(self).update(_fields({name: value}))
 
     @property
     def layer_windows(self) -> list[int | None]:
@@ -95,6 +100,10 @@ class ModelConfig:
     def local_kv_heads(self) -> int:
         """How many KV heads this process computes and caches."""
         return self.num_key_value_heads // self._tensor_parallel_size
+
+    @property
+    def name_or_path(self) -> str:
+        return self._name_or_path
 
     @property
     def torch_dtype(self) -> torch.dtype | None:
@@ -129,8 +138,6 @@ class ModelConfig:
                 validation.require_positive(field.name, value)
             if field.type is bool and value not in (True, False, None):  # the string "false" would count as true
                 raise ValueError(f"{field.name} must be true or false, not {value!r}.")
-        if getattr(self, "use_bidirectional_attention", False):
-            validation.refuse("use_bidirectional_attention", "attention here is always causal")
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_key_value_heads ({self.num_key_value_heads}) must divide "
@@ -156,7 +163,7 @@ class ModelConfig:
 
     @classmethod
     def from_dict(cls: type[Config], values: dict[str, Any], **overrides: Any) -> Config:
-        known = {*(field.name for field in dataclasses.fields(cls)), *values}
+        known = {*(field.name for field in dataclasses.fields(cls)), *values, *FIXED, *HARMLESS}
         overrides = aliases.config_fields(overrides)
         for name in overrides.keys() - known:
             validation.refuse_unknown(cls.__name__, name, known)
@@ -176,12 +183,22 @@ class ModelConfig:
                 values.pop(name, None)
         return {"model_type": self.model_type, **values}
 
+    def update(self, values: Mapping[str, Any]) -> None:
+        vars(self).update(_fields(dict(values)))
+
     def get_text_config(self: Config, **_: Any) -> Config:
         """peft calls this to find the text model's config inside a multimodal one."""
         return self
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+
+
+def _fields(values: dict[str, Any]) -> dict[str, Any]:
+    for name, only in FIXED.items():
+        if values.get(name) not in (None, only):
+            validation.refuse(f"{name}={values[name]!r}", "these models are causal decoders")
+    return aliases.config_fields(values)
 
 
 def _check_quantization(stated: Any) -> None:

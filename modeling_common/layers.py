@@ -58,7 +58,9 @@ class Embedding(nn.Embedding):
         if isinstance(self.weight, QuantizedWeight):
             embeddings = products.embedding(input_ids, self.weight)
         else:
-            embeddings = super().forward(input_ids)
+            # The pad token's row gets no gradient. Without gradients, the plain operator suits export and split tables.
+            is_learning = self.weight.requires_grad and torch.is_grad_enabled()
+            embeddings = F.embedding(input_ids, self.weight, self.padding_idx if is_learning else None)
         # The scale is rounded to the model's dtype first, as it was in training.
         return embeddings if self.embed_scale == 1 else embeddings * embeddings.new_full((), self.embed_scale)
 

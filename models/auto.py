@@ -62,6 +62,8 @@ class AutoModelForCausalLM:
     @classmethod
     def from_pretrained(cls, name_or_path: str | os.PathLike[str], **options: Any) -> CausalLM:
         if config := options.get("config"):
+            if isinstance(config, str | os.PathLike):
+                config = AutoConfig.from_pretrained(config)
             return cls._class_for(config).from_pretrained(name_or_path, **options)
         model_type = read_config(name_or_path, dict(options)).get("model_type")
         return cls._registered_for(AutoConfig._class_for(model_type)).from_pretrained(name_or_path, **options)

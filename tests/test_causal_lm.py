@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fa_models
-from fa_models import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
+from fa_models import AutoConfig, AutoModelForCausalLM, DynamicCache, GenerationConfig, StaticCache
 from tests import runners, tiny
 from tests.integrations.checks import assert_generates_as
 
@@ -97,3 +97,36 @@ def test_a_model_is_copied_and_pickled_after_it_has_generated(family, clone):
         weight.data.zero_()
     assert_generates_as(twin, tiny.oracle(family))
     assert (twin.lm_head.weight is twin.model.embed_tokens.weight) == twin.config.tie_word_embeddings
+
+
+def test_base_model_gives_the_final_states(family):
+    model, (ids, mask) = tiny.load(family), tiny.pad([TOKENS, TOKENS[:4]], "right")
+    states, expected = (each.base_model(ids, mask)[0][mask == 1] for each in (model, tiny.oracle(family)))
+    FLASH.assert_close(states, expected)
+    assert model.get_decoder().layers is model.model.layers
+    model.base_model.requires_grad_(False)
+    assert model.num_parameters(only_trainable=True) == (0 if family == "gemma2" else model.lm_head.weight.numel())
+
+
+def test_assignments_to_the_config_are_honoured_or_refused():
+    model = tiny.load()
+    assert model.config.is_encoder_decoder is False
+    model.config.update({"return_dict": False, "_attn_implementation": "eager"})
+    assert type(model(IDS)) is tuple and model.attention_kernel == "eager"
+    model.lm_head.register_forward_hook(lambda *_: None)  # `generate` now calls `forward`
+    assert_generates_as(model, tiny.oracle("llama"))
+    with pytest.raises(ValueError, match="is_causal=False"):
+        model.config.is_causal = False
+
+
+def test_a_config_by_its_path_and_a_generation_config_at_load():
+    options = {"config": tiny.checkpoint("llama", rms_norm_eps=0.5), "generation_config": GenerationConfig(top_k=3)}
+    model = tiny.load(**options)
+    assert (model.config.rms_norm_eps, model.generation_config.top_k) == (0.5, 3)
+
+
+def test_model_tags_belong_to_one_model():
+    model = tiny.load()
+    model.add_model_tags("sft")
+    model.add_model_tags(["trl", "sft"])
+    assert (model.model_tags, tiny.load().model_tags) == (["sft", "trl"], None)

@@ -32,7 +32,9 @@ def from_pretrained(
     model_class: type[Model], name_or_path: str | os.PathLike[str], options: dict[str, Any], splitter: Splitter | None
 ) -> Model:
     device, dtype, implementation = aliases.pop_placement(options)
-    config = options.pop("config", None)
+    config, generation_config = options.pop("config", None), options.pop("generation_config", None)
+    if isinstance(config, str | os.PathLike):
+        config = model_class.config_class.from_pretrained(config)
     implementation = implementation or getattr(config, "_attn_implementation", None)
     quantizing.check_choice(quantize := options.pop("quantize", None))
     source = Source.from_options(name_or_path, options)
@@ -57,7 +59,8 @@ def from_pretrained(
             f"{source.name} was not trained in float16, and its activations may overflow it. Prefer bfloat16.",
             stacklevel=3,
         )
-    model.generation_config = GenerationConfig.from_checkpoint(source.read_json("generation_config.json"), config)
+    stated = source.read_json("generation_config.json") if generation_config is None else generation_config.to_dict()
+    model.generation_config = GenerationConfig.from_checkpoint(stated, config)
     with torch.inference_mode(False):
         weights.read_weights(model, stored, formats, device, dtype, splitter.split(model) if splitter else None)
     model.set_attn_implementation(implementation)

@@ -1,7 +1,7 @@
 """One `forward`: checks a padded batch, translates it for the step, and translates the results back into columns."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +13,13 @@ from ..step.inspection import Inspection
 from ..step.model import LanguageModel
 from ..step.stepper import Stepper
 from ..storage.layout import Group, Layout
+from ..support import validation
 from ..support.torch_internals import is_exporting
 from ..support.value_checks import Checks
 from . import masks
 from .cache import StaticCache
 from .columns import OPAQUE, PADDING, Past
+from .documents import DESCRIPTIONS, Documents, document_starts, require_described
 from .inputs import check_position_ids, checked_token_ids
 from .padding import Padding
 
@@ -38,7 +40,8 @@ class PaddedCall:
         self.attentions: tuple[Tensor, ...] | None = () if wants_attentions else None
         self.past: Past | None = None
         self.padding: Padding | None = None
-        self.long_table: Tensor | None = None  # (batch,)
+        self.documents: Documents | None = None
+        self.long_table: Tensor | None = None  # (batch,), or (batch, tokens) if there are documents
         self.is_opaque: Tensor | None = None  # (batch, tokens): at a position of the caller's choosing
 
     def writing(self) -> AbstractContextManager[None]:
@@ -77,10 +80,8 @@ class PaddedCall:
                 decoder.next_logits(behind)
             cache.write_rows(rows, sequences)
 
-    def read_positions(
-        self, position_ids: Tensor | None, table: str | Tensor | None, may_be_packed: bool, use_cache: bool | None
-    ) -> None:
-        (batch, tokens), device, rope, padding = self.shape, self.model.device, self.model.rope, self.padding
+    def read_positions(self, position_ids: Tensor | None) -> None:
+        (batch, tokens), device, padding = self.shape, self.model.device, self.padding
         if padding is None:
             self.counts = torch.full((batch,), tokens, dtype=torch.int32, device=device)
             positions = torch.arange(tokens, device=device).expand(self.shape)
@@ -88,17 +89,36 @@ class PaddedCall:
             self.counts, positions = padding.counts.int(), (padding.seen - 1).clamp(min=0)
         self.positions = positions if self.past is None else positions + self.past.lengths[:, None]
         if position_ids is not None:
-            largest_step = (math.inf if use_cache is None else 1) if may_be_packed and self.cache is None else None
-            check_position_ids(position_ids, self.shape, largest_step, self.checks)
+            check_position_ids(position_ids, self.shape)
             usual, self.positions = self.positions, position_ids.to(device).expand(self.shape).contiguous()
             self.is_opaque = self.positions != usual
+
+    def read_documents(self, may_be_packed: bool, splits_at_gaps: bool, others: dict[str, Any]) -> None:
+        is_described = any(others.get(name) is not None for name in DESCRIPTIONS)
+        if is_exporting() or not (may_be_packed or is_described):  # in an export, `diff` would rule out one token
+            return
+        starts = document_starts(self.positions, splits_at_gaps)
+        starts[:, 1:] &= may_be_packed
+        if self.checks.in_graph:  # its shapes can't follow the documents' lengths
+            self.checks.require(lambda: ~starts[:, 1:])
+            return
+        require_described(starts, others)
+        if starts[:, 1:].any():
+            if self.attentions is not None:
+                validation.refuse("output_attentions for packed documents", "give each document a row")
+            self.documents = Documents(starts)
+
+    def check_rope(self, table: str | Tensor | None) -> None:
+        rope = self.model.rope
         if rope.max_length is not None:
             self.checks.require(lambda: rope.serves(self._reach()), rope.explain_limit)
         if rope.threshold is not None:
             self._choose_table(self.model.config.rope_table if table is None else table)
 
     def _reach(self) -> Tensor:
-        """(batch,): each row's length as rope counts it."""
+        """(batch,): each row's length as rope counts it. Each document counts for itself."""
+        if self.documents is not None:
+            return self.documents.reach(self.positions)
         return (self.positions if self.padding is None else self.positions * self.padding.real).amax(1) + 1
 
     def _choose_table(self, table: str | Tensor | None) -> None:
@@ -144,6 +164,11 @@ class PaddedCall:
     def _begin(self) -> Layout:
         """Called after the last check. If one failed inside a graph, no row has any real token."""
         (batch, tokens), cache, padding, checks = self.shape, self.cache, self.padding, self.checks
+        long_table = self.long_table
+        if long_table is not None:
+            long_table = self._to_model(long_table.unsqueeze(-1).flatten(1).expand(self.shape))
+        if self.documents is not None:
+            return self.documents.layout(self.positions, long_table)
         self.ends = counts = checks.choose(self.counts, 0)
         if cache is not None and self.past is not None:
             if self.past.has_odd_positions:
@@ -156,7 +181,6 @@ class PaddedCall:
         span = Span(self.ends, bounds=bounds, in_graph=checks.in_graph)
         aligned, order = (None, None) if padding is None else (padding.aligned, padding.order)
         group = Group(span, tokens, aligned, None if padding is None and checks.passed is None else counts)
-        long_table = None if self.long_table is None else self._to_model(self.long_table[:, None].expand(self.shape))
         return Layout(self._to_model(self.positions), long_table, [group], order)
 
     def _by_column(self, weights: Tensor, layout: Layout) -> Tensor:

@@ -8,10 +8,14 @@ from torch import Tensor
 
 from ..step.model import LanguageModel
 from ..support import validation
-from ..support.torch_internals import is_autocasting, is_exporting
+from ..support.torch_internals import is_autocasting
 from ..support.value_checks import Checks
+from .documents import DESCRIPTIONS
 
 IGNORED_LABEL = -100
+# `forward` doesn't name these in its signature, where `Trainer` would take shift_labels for labels that it must have.
+LOSS_OPTIONS = ("num_items_in_batch", "ignore_index", "shift_labels")
+WITHOUT_EFFECT = {"is_causal": True, "output_router_logits": False}
 
 
 def check_inputs(
@@ -21,12 +25,15 @@ def check_inputs(
     labels: Tensor | None,
     logits_to_keep: int | Tensor | None,
     output_attentions: bool | None,
-    unsupported: dict[str, Any],
+    others: dict[str, Any],
 ) -> tuple[int, int]:
     """Returns (batch, tokens)."""
-    for name, value in unsupported.items():
-        if value is not None:
-            validation.refuse_unknown("forward", name, inspect.signature(type(model).forward).parameters)
+    for name, value in others.items():
+        if value is None or name in (*LOSS_OPTIONS, *DESCRIPTIONS) or WITHOUT_EFFECT.get(name) is value:
+            continue
+        if name in WITHOUT_EFFECT:
+            validation.refuse(f"{name}={value!r}", "these models are causal, and have no experts")
+        validation.refuse_unknown("forward", name, [*inspect.signature(type(model).forward).parameters, *LOSS_OPTIONS])
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("Give exactly one of input_ids and inputs_embeds.")
     if inputs_embeds is None:
@@ -47,16 +54,31 @@ def check_inputs(
         _require_within("logits_to_keep", logits_to_keep, -given.shape[1], given.shape[1])
     elif logits_to_keep is not None:
         validation.require_int("logits_to_keep", logits_to_keep, least=0)
-    if labels is not None:
-        validation.require_indices("labels", labels)
-        if labels.shape != given.shape[:2] or isinstance(logits_to_keep, Tensor) or logits_to_keep:
-            raise ValueError(f"labels must have the inputs' shape {tuple(given.shape[:2])}, with no logits_to_keep.")
-        _require_within("labels", labels.masked_fill(labels == IGNORED_LABEL, 0), 0, model.config.vocab_size)
+    _check_labels(labels, others, given, logits_to_keep, model.config.vocab_size)
     if output_attentions and not model.attention_backend.forms_weights:
         raise ValueError('output_attentions needs attn_implementation="eager": other kernels never form the weights.')
     if model.training and model.config.attention_dropout and torch.is_grad_enabled():
         validation.refuse("Training with attention_dropout", "load with attention_dropout=0.0")
     return given.shape[0], given.shape[1]
+
+
+def _check_labels(
+    labels: Tensor | None, others: dict[str, Any], inputs: Tensor, kept: int | Tensor | None, vocab_size: int
+) -> None:
+    ignored = IGNORED_LABEL if others.get("ignore_index") is None else others["ignore_index"]
+    if not isinstance(others.get("num_items_in_batch"), Tensor | None):
+        validation.require_positive("num_items_in_batch", others["num_items_in_batch"])
+    name = "labels"
+    if others.get("shift_labels") is not None:
+        name, labels = "shift_labels", others["shift_labels"]
+    if labels is None:
+        return
+    validation.require_indices(name, labels)
+    batch, tokens = inputs.shape[:2]
+    shape = batch, len(kept) if isinstance(kept, Tensor) else min(kept, tokens) if kept else tokens
+    if labels.shape != shape:
+        raise ValueError(f"{name} must have the shape of the logits that are kept, {shape}, not {tuple(labels.shape)}.")
+    _require_within(name, labels.masked_fill(labels == ignored, 0), 0, vocab_size)
 
 
 def _require_within(name: str, indices: Tensor, start: int, stop: int) -> None:
@@ -93,17 +115,7 @@ def checked_token_ids(input_ids: Tensor, real: Tensor | None, vocab_size: int, c
     return safe
 
 
-def check_position_ids(
-    position_ids: Tensor, shape: tuple[int, int], largest_step: float | None, checks: Checks
-) -> None:
-    """`largest_step` is set where transformers would take a jump in the positions for the start of a new document."""
+def check_position_ids(position_ids: Tensor, shape: tuple[int, int]) -> None:
     validation.require_instance("position_ids", position_ids, Tensor)
     if position_ids.dim() != 2 or position_ids.shape[1] != shape[1] or len(position_ids) not in (1, shape[0]):
         raise ValueError(f"position_ids has shape {tuple(position_ids.shape)}, not {shape}.")
-    if largest_step is not None and not is_exporting():  # where `diff` would rule out one token
-        checks.require(
-            lambda: (position_ids.diff() > 0) & (position_ids.diff() <= largest_step),
-            lambda: (
-                "position_ids jump within a row, and there is no attention_mask. Packed documents are not supported."
-            ),
-        )

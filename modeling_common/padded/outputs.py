@@ -46,7 +46,7 @@ class Output(OrderedDict[str, Any]):
 
 
 class CausalLMOutput(Output):
-    FIELDS = ("loss", "logits", "past_key_values", "hidden_states", "attentions")
+    FIELDS = ("loss", "logits", "last_hidden_state", "past_key_values", "hidden_states", "attentions")
 
 
 class GenerateOutput(Output):

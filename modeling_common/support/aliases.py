@@ -18,8 +18,18 @@ REFUSED_AT_LOAD = {
     "load_in_8bit": QUANTISE,
     "max_memory": SPLIT,
     "offload_folder": SPLIT,
+    "state_dict": "use from_config, and then load_state_dict",
+    "ignore_mismatched_sizes": "load the checkpoint as it is, and then call resize_token_embeddings",
+    "output_loading_info": "a missing or unexpected tensor is an error here",
+    "use_kernels": "this library brings its own kernels",
+    "proxies": "set HTTPS_PROXY",
+    "adapter_kwargs": "load the base model, and pass them to load_adapter",
+    **dict.fromkeys(("variant", "key_mapping", "from_tf", "from_flax"), "load it in transformers, and save it again"),
 }
-WITHOUT_EFFECT_AT_LOAD = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
+WITHOUT_EFFECT_AT_LOAD = (
+    *("low_cpu_mem_usage", "use_safetensors", "weights_only", "disable_mmap", "_fast_init"),
+    *("offload_buffers", "offload_state_dict", "adapter_name"),
+)
 
 
 def either(**spellings: Any) -> Any:
@@ -48,9 +58,10 @@ def parse_device(device: Any) -> torch.device:
         if len(set(device.values())) != 1 or "disk" in device.values():
             refuse("A device_map that splits or offloads the model", SPLIT)
         device = next(iter(device.values()))
-    if device in ("balanced", "balanced_low_0", "sequential", "disk"):
+    is_balanced = device in ("balanced", "balanced_low_0")
+    if device == "disk" or (is_balanced and torch.accelerator.device_count() > 1):
         refuse(f"device_map={device!r}", SPLIT)
-    if device == "auto":
+    if is_balanced or device in ("auto", "sequential"):
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     if device is None:
         return torch.get_default_device()
@@ -63,7 +74,7 @@ def parse_device(device: Any) -> torch.device:
 def pop_placement(options: dict[str, Any]) -> tuple[torch.device, torch.dtype | None, str | None]:
     """Removes the device, dtype and attention implementation from a loading call's keywords."""
     for name, alternative in REFUSED_AT_LOAD.items():
-        if options.pop(name, None) not in (None, False):
+        if options.pop(name, None) not in (None, False, {}):
             refuse(name, alternative)
     for name in WITHOUT_EFFECT_AT_LOAD:
         options.pop(name, None)

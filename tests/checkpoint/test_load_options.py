@@ -16,6 +16,7 @@ FLASH = runners.CPU[0]
     ("options", "dtype"),
     [
         ({"device_map": "auto", "torch_dtype": "auto"}, torch.float32),
+        ({"device_map": "sequential", "return_dict": True, "pretraining_tp": 1, "variant": None}, torch.float32),
         ({"device_map": {"": "cpu"}, "dtype": "bfloat16"}, torch.bfloat16),
         pytest.param({"device_map": {"": 0}, "dtype": "bfloat16"}, torch.bfloat16, marks=pytest.mark.gpu),
         ({"device": torch.device("cpu"), "torch_dtype": torch.float16}, torch.float16),
@@ -48,7 +49,8 @@ def test_config_overrides_as_keywords_or_a_config():
         ({"load_in_8bit": True}, "load_in_8bit.*quantize="),
         ({"device_map": {"model": 0, "lm_head": "cpu"}}, "device_map.*tp_plan"),
         ({"device_map": {"": "disk"}}, "device_map.*tp_plan"),
-        ({"device_map": "balanced"}, "device_map.*tp_plan"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"variant": "fp16"}, "variant"),
         ({"max_memory": {0: "8GiB"}}, "max_memory.*tp_plan"),
         ({"offload_folder": "offload"}, "offload_folder.*tp_plan"),
         ({"dtype": torch.int8}, "dtype"),

@@ -131,12 +131,6 @@ def test_a_4d_mask_that_says_more_than_causal_and_padding(model, name):
         model(ones(1, 6), MASKS[name][None, None])
 
 
-def test_documents_packed_by_their_position_ids(model):
-    """transformers keeps them apart, so attending across them would be a silent wrong answer."""
-    with pytest.raises(ValueError, match=r"position_ids.*[Pp]acked"):
-        model(ones(1, 6), position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
-
-
 @pytest.mark.parametrize("is_allocated", [True, False])
 @pytest.mark.parametrize(
     ("family", "overrides", "options", "cause"),

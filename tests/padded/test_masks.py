@@ -69,5 +69,3 @@ def test_position_ids_of_any_strides_and_with_a_mask_in_any_order():
     ids, positions = IDS.expand(2, -1), torch.arange(20).view(10, 2).T % 7
     inputs = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
     FLASH.assert_close(FLASH.load("llama")(ids, **inputs).logits, tiny.oracle("llama")(ids, **inputs).logits)
-    with pytest.raises(ValueError, match="Packed"):
-        FLASH.load("llama")(IDS, position_ids=torch.arange(0, 20, 2)[None], use_cache=False)

@@ -1,0 +1,1 @@
+"""What fine-tuning needs of a model: the loss, gradient checkpointing and a vocabulary that can grow."""
