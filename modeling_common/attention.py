@@ -7,6 +7,7 @@ from .backends.interface import AttentionSpec, Backend
 from .rope.rotation import Rotation
 from .storage.buffers import CacheStorage
 from .storage.layout import Group, Layout
+from .storage.windows import by_position
 from .support.torch_internals import is_transformed
 
 __all__ = ["AttentionSpec", "Chunk", "attend"]
@@ -73,9 +74,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, chunk: Chunk, spec: Attent
 
 def _attend_group(query: Tensor, key: Tensor, value: Tensor, group: Group, chunk: Chunk, spec: AttentionSpec) -> Tensor:
     if chunk.cache is None:
-        keys, values = group.as_cached(key), group.as_cached(value)
+        keys, values, span = group.as_cached(key), group.as_cached(value), group.span
     else:
-        keys, values = chunk.cache.store(spec.layer, group.select(key), group.select(value), group)
+        keys, values, span = chunk.cache.store(spec, group.select(key), group.select(value), group)
     query = group.select(query)
     if query.dtype is not keys.dtype:  # only under autocast
         query = query.to(keys.dtype)
@@ -88,6 +89,9 @@ def _attend_group(query: Tensor, key: Tensor, value: Tensor, group: Group, chunk
     if chunk.attentions is not None:
         if spec.formula is not None:
             raise ValueError("output_attentions can't see the weights inside an AttentionSpec's formula.")
-        visible = eager.visible(group.span.positions(group.width), 0, keys.shape[2], spec.window)
-        chunk.attentions.append(eager.weights(query, keys, visible, spec))
-    return backend.attend(query, keys, values, group.span, spec)
+        visible = eager.visible(span.positions(group.width), 0, keys.shape[2], spec.window)
+        weights = eager.weights(query, keys, visible, spec)
+        if chunk.cache is not None and span is not group.span:
+            weights = by_position(weights, group.span.ends - span.ends, chunk.cache.capacity)
+        chunk.attentions.append(weights)
+    return backend.attend(query, keys, values, span, spec)

@@ -126,7 +126,7 @@ def _answer_all(
     if (model.generation_config.num_beams or 1) > 1:  # the checkpoint asks for beams, which only `generate` has
         yield from ((job, generate_one(model, tokenizer, job.prompt, **settings_of(job))) for job in jobs)
         return
-    engine = Engine(model, min(at_once, len(jobs)), max(len(job.prompt) + job.limit for job in jobs))
+    engine = Engine(model, min(at_once, len(jobs)), max(len(job.prompt) + job.limit for job in jobs), trim_windows=True)
     waiting, running, failures = iter(jobs), dict[Request, Job](), list[str]()
     while True:
         for job in itertools.islice(waiting, at_once - len(running)):

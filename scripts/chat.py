@@ -65,7 +65,7 @@ class Conversation:
         self.context = context
         self.decoding = decoding
         self.messages: list[dict[str, str]] = []  # the user's and the assistant's, in turn
-        self.cache = DynamicCache()
+        self.cache = DynamicCache(trim_windows=True)
 
     def reply(self, text: str) -> None:
         question = {"role": "user", "content": text}

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from fa_models.modeling_common.storage import windows
 from tests import runners, smollm, tiny
 
 
@@ -50,6 +51,12 @@ def runner(request):
     """Each backend in turn: see tests/runners.py."""
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture
+def small_margin(monkeypatch):
+    """A trimmed window of 4 then has room for 12 keys, takes 7 tokens in place, and can always go back 2."""
+    monkeypatch.setattr(windows, "SMALLEST_MARGIN", 8)
 
 
 @pytest.fixture(params=tiny.FAMILIES)

@@ -111,9 +111,9 @@ class Runner:
         assert self.provider is None or model.attention_kernel == PROVIDERS[self.provider].name
         return model.requires_grad_(False)  # or a forward with no cache would leave the flash kernels
 
-    def cache(self, model, batch=1, length=32):
+    def cache(self, model, batch=1, length=32, **more):
         options = {"max_batch_size": batch, "max_cache_len": length, "device": self.device, "dtype": self.dtype}
-        return StaticCache(config=model.config, **options)
+        return StaticCache(config=model.config, **options, **more)
 
     def tensor(self, values):
         return torch.tensor(values, device=self.device)

@@ -43,4 +43,6 @@ def ungroup_heads(out: Tensor, query: Tensor) -> Tensor:
     return out.reshape(batch, heads, tokens, head_dim).transpose(1, 2)
 
 
-BACKEND = Backend("eager", attend, is_differentiable=True, addresses_slots=False, forms_weights=True)
+BACKEND = Backend(
+    "eager", attend, is_differentiable=True, addresses_slots=False, reads_past_ends=True, forms_weights=True
+)

@@ -96,6 +96,7 @@ class Backend:
     fits_a_tape: bool = False  # it runs as launches of the native CPU kernels, which a CPU's recorded step repeats
     follows_lengths: bool = False  # its cost follows `Span.ends` even inside a graph, with no help from `Span.bounds`
     addresses_slots: bool = True  # it reads `Span.slots` where they lie, and doesn't copy their keys first
+    reads_past_ends: bool = False  # it reads every row as far as the longest, and hides the rest with a mask
     has_softcap: bool = True
     forms_weights: bool = False  # it computes the attention weights, which `output_attentions` returns
     holds_cache: bool = False  # it keeps a cache of its own, so it is given only the new keys and values

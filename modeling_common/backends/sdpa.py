@@ -88,4 +88,4 @@ def _attend_block(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | No
     return eager.ungroup_heads(out, query)
 
 
-BACKEND = Backend("sdpa", attend, is_differentiable=True, addresses_slots=False)
+BACKEND = Backend("sdpa", attend, is_differentiable=True, addresses_slots=False, reads_past_ends=True)

@@ -34,7 +34,9 @@ class Decoder:
 
     def reusable(self, sequence: Sequence, prompt: list[int]) -> int:
         """How many of the prompt's tokens would not be computed again in this sequence's slot."""
-        return sequence.shared_prefix(prompt) if self._keeps_table(sequence, len(prompt)) else 0
+        shared = sequence.shared_prefix(prompt)
+        is_valid = self._keeps_table(sequence, len(prompt)) and self.cache.can_continue(sequence.slot, shared)
+        return shared if is_valid else 0
 
     def next_logits(self, sequences: list[Sequence]) -> Tensor:
         """(sequences, vocab), after as many steps as that takes."""
@@ -48,7 +50,6 @@ class Decoder:
         for sequence in sequences:
             if sequence.logits is None and (feed := self._plan(sequence, budget)) is not None:
                 plan.append((sequence, feed))
-                sequence.written = max(sequence.written, feed.end)
                 budget -= 0 if feed.is_decoding else len(feed.tokens)
         if plan:
             for (sequence, feed), logits in zip(plan, self.steps.run([feed for _, feed in plan]), strict=True):
@@ -69,6 +70,10 @@ class Decoder:
         length = len(sequence.tokens)
         if not self._keeps_table(sequence, length):  # none of its keys is valid any more
             sequence.computed, sequence.long_table = 0, not sequence.long_table
+        if not self.cache.can_continue(sequence.slot, sequence.computed):  # its window's keys were trimmed away
+            sequence.computed = 0
+            if sequence.logprobs is not None:
+                sequence.logprobs.chunks.clear()
         start, is_scored = sequence.computed, sequence.logprobs is not None
         if start == length - 1:
             guesses = sequence.lookup.guess(sequence.tokens) if sequence.lookup else []
@@ -94,7 +99,8 @@ class Decoder:
         return self.rope.takes_long_table(length, self.pinned_table) == sequence.long_table
 
     def _has_room(self, sequence: Sequence, length: int) -> bool:
-        return length <= min(sequence.limit, self.cache.capacity) and self._keeps_table(sequence, length)
+        fits = length <= min(sequence.limit, self.cache.capacity) and self._keeps_table(sequence, length)
+        return fits and self.cache.fits_in_place(length - sequence.computed)
 
 
 def require_rope_serves(model: LanguageModel, prompt_length: int, new_tokens: int) -> None:

@@ -47,6 +47,7 @@ class Engine:
         max_cache_len: int | None = None,
         *,
         prefill_chunk_size: int | None = None,
+        trim_windows: bool = False,
     ) -> None:
         if not isinstance(model, LanguageModel):
             raise TypeError(
@@ -59,7 +60,8 @@ class Engine:
         validation.require_int("max_cache_len", max_cache_len)
         validation.require_int("prefill_chunk_size", chunk_size)
         self.model, self.max_sequences, self.max_cache_len = model, max_sequences, max_cache_len
-        self._cache, self._recordings, self._chunk_size = CacheStorage(), Recordings(), chunk_size
+        self._cache = CacheStorage(model.may_trim_windows() and trim_windows)
+        self._recordings, self._chunk_size = Recordings(), chunk_size
         self._cache.allocate(model.config, max_sequences, max_cache_len, model.device, model.dtype)
         self._free = [Sequence(slot) for slot in range(max_sequences)]  # the longest unused first
         self._waiting: deque[Job] = deque()
@@ -160,7 +162,6 @@ class Engine:
         stepper = Stepper(model, self._cache, inspection, self._recordings)
         self._decoder = Decoder(model, self._cache, stepper, (self._chunk_size, self._chunk_size))
         self._outdated = {*self._free, *self._running}  # another model computed their keys, so no prompt reuses them
-        self._reads_past_ends = not (inspection.is_plain and model.attention_backend.follows_lengths)
         self._detector = ChangeDetector(model, inspection)
 
     def _admit(self, job: Job) -> None:
@@ -171,9 +172,6 @@ class Engine:
         sequence = max(self._free, key=lambda free: self._decoder.reusable(free, prompt))
         sequence.start(prompt, job.new_tokens, job.settings, job.prompt_logprobs)
         job.request.cached_tokens = self._decoder.reusable(sequence, prompt)
-        if self._reads_past_ends:  # with a weight of 0, which doesn't hide an earlier request's NaN
-            self._cache.erase(sequence.slot, job.request.cached_tokens, sequence.written)
-            sequence.written = job.request.cached_tokens
         self._running[sequence] = job
         self._free.remove(sequence)
 

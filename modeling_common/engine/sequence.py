@@ -17,7 +17,6 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     computed: int = 0  # how many of them have their keys in the slot
     long_table: bool = False  # whether LongRoPE's long table turned those keys
-    written: int = 0  # how far the slot has been written to, rejected guesses included
 
     logits: Tensor | None = None  # (vocab,) after the last token, once all are computed
     guesses: list[tuple[int, Tensor]] = field(default_factory=list)  # computed past the end, with the logits after each

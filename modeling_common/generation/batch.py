@@ -10,7 +10,8 @@ from ..engine.decoder import Decoder, require_rope_serves
 from ..engine.sequence import Sequence
 from ..engine.settings import Settings
 from ..padded.cache import DynamicCache, StaticCache, require_cache
-from ..step.inspection import Inspection, has_standard_forward
+from ..padded.columns import PADDING
+from ..step.inspection import Inspection, has_standard_call, has_standard_forward
 from ..step.model import LanguageModel
 from ..step.stepper import Stepper, warn_once
 from .prompt import Prompt
@@ -18,6 +19,7 @@ from .through_forward import ThroughForward
 
 FIRST_GROWTH = 1024  # new tokens that a growing cache has room for at first
 SIZE_STEP = 256
+MOST_OVERSIZE = 4  # the last call's cache is used again if it is at most this many times as large as need be
 
 
 class Batch:
@@ -34,7 +36,7 @@ class Batch:
         self.last_column = prompt.width + new_tokens - 1  # the last new token is never fed
         self.is_compiled = settings.compile or not has_standard_forward(model)  # a replaced forward usually is
         self.is_cache_seen = cache is not None or settings.return_dict_in_generate
-        self.kept = model.keeper.take()
+        self.inspection, self.kept = Inspection(model), model.keeper.take()
         self.cache = self._make_cache() if cache is None else require_cache(cache)
         self.sequences: list[Sequence] = []
         self.stepper: Stepper | None = None  # one of these two takes the steps
@@ -48,18 +50,18 @@ class Batch:
     @contextmanager
     def running(self) -> Iterator[None]:
         cache = self.cache
-        with cache.claim.held():
+        with cache.claim.held("generate"):
             self._open_cache()
             self._choose_steps()
             try:
                 yield
             except FloatingPointError:
                 self.sequences, cache.claim.owner = [], None
-                cache.reset()  # nothing that isn't finite may stay in it
+                self._reset_cache()  # nothing that isn't finite may stay in it
                 raise
             finally:
                 if self.sequences and self.is_cache_seen and not cache.is_torn:
-                    self.publish()
+                    self._hand_over()
         runs_ahead = self.stepper is not None and self.stepper.runs_ahead
         if not runs_ahead:
             self.kept.drop()  # a tape is quick to record again, and holds on to the cache
@@ -69,29 +71,43 @@ class Batch:
     def _make_cache(self) -> StaticCache:
         model, kept, self.kept.cache = self.model, self.kept.cache, None
         is_static = self.is_compiled or self.settings.cache_implementation not in (None, "dynamic")
-        if isinstance(kept, StaticCache) and kept.suits(model.device, model.dtype):
-            may_grow = isinstance(kept, DynamicCache) and not is_static
-            if len(kept.lengths) >= self.rows and (may_grow or kept.max_cache_len >= self.last_column):
-                kept.reset()  # the weights may have been edited since
-                return kept
-        del kept  # before its replacement is allocated
-        if not is_static:
-            return DynamicCache()
         size = self.last_column
         if self.is_compiled:  # each size is compiled anew, so sizes double
             size = max(size, min(1 << (size - 1).bit_length(), model.config.max_position_embeddings))
-        return StaticCache(model.config, max_cache_len=_round_up(size))
+        size, trims = _round_up(size), self._may_trim_windows()
+        if isinstance(kept, StaticCache) and kept.suits(model.device, model.dtype) and kept.trim_windows == trims:
+            may_grow = isinstance(kept, DynamicCache) and not is_static
+            is_large_enough = len(kept.lengths) >= self.rows and (may_grow or kept.max_cache_len >= self.last_column)
+            is_wasteful = len(kept.lengths) * kept.max_cache_len > MOST_OVERSIZE * self.rows * size
+            if is_large_enough and not is_wasteful:
+                kept.reset()  # the weights may have been edited since
+                return kept
+        del kept  # before its replacement is allocated
+        if is_static:
+            return StaticCache(model.config, max_cache_len=size, trim_windows=trims)
+        return DynamicCache(trim_windows=trims)
+
+    def _may_trim_windows(self) -> bool:
+        """Not if the caller or a hook on the model sees the cache. A compiled forward would copy the windows."""
+        model = self.model
+        if self.is_cache_seen or not has_standard_call(model) or (self.is_compiled and not self.inspection.is_plain):
+            return False
+        return any(model.config.layer_windows) and model.may_trim_windows()
+
+    def _reset_cache(self) -> None:
+        with self.cache.claim.lent():
+            self.cache.reset()
 
     def _open_cache(self) -> None:
         """Each row keeps the prefix that its prompt shares with what the cache holds, whatever the padding was."""
         model, cache = self.model, self.cache
         if cache.is_torn:  # whatever an interruption spoiled can be computed again
-            cache.reset()
+            self._reset_cache()
         cache.admit(model.config, self.rows, model.device, model.dtype, in_graph=False)
         may_grow = isinstance(cache, DynamicCache) and not self.is_compiled  # growing would compile again
         cache.reserve(_round_up(min(self.last_column, self.columns + FIRST_GROWTH)) if may_grow else self.last_column)
         if cache.filled_by not in (None, model.identity):
-            cache.reset()
+            self._reset_cache()
         cache.filled_by = model.identity
         self.sequences = cache.to_sequences(cache.read_rows()[: self.prompt.batch])
         for sequence, tokens in zip(self.sequences, self.prompt.tokens, strict=True):
@@ -99,8 +115,7 @@ class Batch:
         cache.write_rows([[]], self.sequences[:1])  # from here on the sequences know what the slots hold
 
     def _choose_steps(self) -> None:
-        model, cache, settings = self.model, self.cache, self.settings
-        inspection = Inspection(model)
+        model, cache, settings, inspection = self.model, self.cache, self.settings, self.inspection
         warn_once(model, inspection, stacklevel=6)
         if inspection.is_plain:
             self.stepper = Stepper(model, cache, inspection, self.kept, settings.compile)
@@ -115,13 +130,34 @@ class Batch:
         for sequence in self.sequences:
             sequence.chunk_size = None
 
+    def _hand_over(self) -> None:
+        """Leaves the cache as a forward would have. If the prompts were interrupted, it holds the columns before."""
+        if self.stepper is not None and self.columns == self.prompt.width:
+            for sequence, row in zip(self.sequences, self._rows(), strict=True):
+                real = [column for column, token in enumerate(row) if token != PADDING]
+                self.fed_columns = min([self.fed_columns, *real[sequence.computed :]])
+        self.publish()
+        self.cache.erase_past_ends()
+
     def publish(self) -> None:
-        """Writes the cache's record of columns."""
+        """Writes the cache's record of columns, after computing the tokens that finished rows were filled with."""
+        model, cache = self.model, self.cache
         if self.through_forward is not None:
             self.through_forward.keep_columns(self.fed_columns)
             return
+        rows = self._rows()
+        fed = [  # copies, since the steps may go on
+            Sequence(sequence.slot, [t for t in row if t != PADDING], sequence.computed, sequence.long_table)
+            for sequence, row in zip(self.sequences, rows, strict=True)
+        ]
+        with cache.changing():
+            if behind := [sequence for sequence in fed if sequence.computed < len(sequence.tokens)]:
+                Decoder(model, cache, Stepper(model, cache, self.inspection)).next_logits(behind)
+            cache.write_rows(rows, fed)
+
+    def _rows(self) -> list[list[int]]:
         rows = self.prompt.by_column([sequence.tokens for sequence in self.sequences])
-        self.cache.write_rows([row[: self.fed_columns] for row in rows], self.sequences)
+        return [row[: self.fed_columns] for row in rows]
 
     def append(self, tokens: list[int]) -> None:
         self.fed_columns, self.columns = self.columns, self.columns + 1

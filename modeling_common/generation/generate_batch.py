@@ -34,7 +34,7 @@ def generate_batch(
     settings = resolve_settings(self.generation_config, generation_config, arguments, None)
     context = self.config.max_position_embeddings
     longest = max(len(prompt) + settings.new_token_budget(len(prompt), context) for prompt in prompts)
-    engine = Engine(self, min(max_sequences, len(prompts) * settings.num_return_sequences), longest)
+    engine = Engine(self, min(max_sequences, len(prompts) * settings.num_return_sequences), longest, trim_windows=True)
 
     requests = []
     for number, prompt in enumerate(prompt for prompt in prompts for _ in range(settings.num_return_sequences)):

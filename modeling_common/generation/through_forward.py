@@ -44,12 +44,15 @@ class ThroughForward:
         device = self.model.device
         rows = self.prompt.by_column([self.sequences[feed.slot].tokens[: feed.start] + feed.tokens for feed in feeds])
         first = min(_column_of_last(len(feed.tokens), row) for feed, row in zip(feeds, rows, strict=True))
+        lengths = (first - row[:first].count(PADDING) for row in rows)
+        if self.cache.windows is not None and not all(map(self.cache.can_continue, range(len(rows)), lengths)):
+            first = 0  # one row takes the others further back than their windows reach
         if self.columns is None:
             self.cache.write_rows([row[:first] for row in rows], self.sequences)
         self.keep_columns(first)
         self.columns = len(rows[0])
         tokens = to_device([row[first:] for row in rows], device)
-        with torch_internals.more_recompiles():
+        with torch_internals.more_recompiles(), self.cache.claim.lent():
             if first >= self.prompt.width and all(feed.is_decoding for feed in feeds):
                 return list(self.decode(input_ids=tokens, past_key_values=self.cache, return_dict=True).logits.clone())
 
@@ -71,6 +74,7 @@ class ThroughForward:
     def keep_columns(self, count: int) -> None:
         """`forward` keeps the cache's record, which may say more than the ids do, so that is only ever cut short."""
         if self.columns is not None and count < self.columns:
+            self.cache.read_lengths()
             with self.cache.changing():
                 self.cache.rewind(self.cache.columns.clamp(max=count))
 

@@ -23,6 +23,7 @@ class StaticCache(ColumnRecord):
     """Room for `max_cache_len` columns, padding included, in buffers that never move.
 
     It is allocated at once if `max_batch_size`, `device` and `dtype` are given, and otherwise at the first write.
+    With `trim_windows`, a sliding layer holds only its window and a margin, and so can't be rewound far.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class StaticCache(ColumnRecord):
         batch_size: int | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | str | None = None,
+        trim_windows: bool = False,
         offloading: bool = False,
     ) -> None:
         validation.require_instance("config", config, ModelConfig)
@@ -41,17 +43,19 @@ class StaticCache(ColumnRecord):
         validation.require_int("max_cache_len", max_cache_len)
         if (batch := aliases.either(max_batch_size=max_batch_size, batch_size=batch_size)) is not None:
             validation.require_int("max_batch_size", batch)
-        self._start(config, batch, max_cache_len, offloading)
+        self._start(config, batch, max_cache_len, trim_windows, offloading)
         self._device = None if device is None else aliases.parse_device(device)
         self._dtype = aliases.parse_dtype(dtype)
-        check_size(config, batch or 1, max_cache_len, self._dtype or config.dtype or torch.float32)
+        check_size(config, batch or 1, max_cache_len, self._dtype or config.dtype or torch.float32, trim_windows)
         if batch is not None and self._device is not None and self._dtype is not None:
             self._allocate(config, batch, max_cache_len, self._device, self._dtype)
 
-    def _start(self, config: ModelConfig | None, batch: int | None, max_cache_len: int, offloading: bool) -> None:
+    def _start(
+        self, config: ModelConfig | None, batch: int | None, max_cache_len: int, trim_windows: bool, offloading: bool
+    ) -> None:
         if offloading:
             validation.refuse("An offloaded cache", aliases.SPLIT)
-        super().__init__()
+        super().__init__(trim_windows)
         self.max_batch_size, self.max_cache_len, self.claim = batch, max_cache_len, Claim()
         self.filled_by: int | None = None  # the identity of the model whose keys these are, when that is known
         self._made_for = None if config is None else _describe(config)
@@ -74,7 +78,7 @@ class StaticCache(ColumnRecord):
             self.clear()
             if self.is_allocated:
                 self.tokens.fill_(PADDING)
-            self.filled_by, self._ignores_positions, self.has_uncomputed_tokens = None, False, False
+            self.filled_by, self._ignores_positions = None, False
 
     def crop(self, max_length: int) -> None:
         """Keeps the first `max_length` columns. A negative number drops that many from the end."""
@@ -82,12 +86,12 @@ class StaticCache(ColumnRecord):
         max_length = operator.index(max_length)
         if self.is_allocated:
             kept = self.columns + max_length if max_length < 0 else self.columns.clamp(max=max_length)
-            before = self.lengths.tolist()
+            kept = kept.clamp(min=0)
+            self.require_windows(self.lengths_before(kept), Checks(kept.device))
+            self.read_lengths()
             with self.changing():
-                self.rewind(kept.clamp(min=0))
-                for slot, length in enumerate(self.lengths.tolist()):
-                    self.erase(slot, length, before[slot])  # keys that aren't finite may be the reason for the crop
-                self.has_uncomputed_tokens = bool(((self.tokens != PADDING).sum(1) > self.lengths).any())
+                self.rewind(kept)
+                self.erase_past_ends()
 
     def reorder_cache(self, rows: Tensor | Sequence[int]) -> None:
         """Row i becomes what row `rows[i]` was."""
@@ -99,7 +103,7 @@ class StaticCache(ColumnRecord):
         if not is_index or rows.min() < 0 or rows.max() >= size:
             raise ValueError(f"rows must list up to {size} of the cache's {size} row numbers, not {rows.tolist()}.")
         with self.changing():
-            self.copy_slots(rows.tolist(), int(self.lengths.max()))
+            self.copy_slots(rows.tolist(), max(self.read_lengths()))
 
     def __getstate__(self) -> dict[str, Any]:
         self.claim.before_copying()
@@ -121,6 +125,8 @@ class StaticCache(ColumnRecord):
             )
         if not in_graph:
             self._make_room(config, batch, device, dtype)
+        elif self.claim.is_closed:
+            raise RuntimeError("A running call is using this cache, so a compiled forward can't. Give it a copy.")
         elif not self.is_allocated:
             raise ValueError("A graph can't allocate a cache: give StaticCache max_batch_size, device and dtype.")
         if batch > len(self.lengths):
@@ -141,17 +147,18 @@ class StaticCache(ColumnRecord):
             validation.require_indices("cache_position", cache_position)
         is_odd = cache_position is not None and cache_position.shape != (tokens,)
         position = None if self._ignores_positions or is_odd else cache_position
-        columns, lengths = self.columns, self.lengths[:batch]
+        columns, lengths = self.columns, self.lengths
         if position is not None:
             columns = first_column(columns, position.to(columns.device), checks)[0]
-            lengths = self.lengths_before(columns)[:batch]
+            lengths = self.lengths_before(columns)
+        self.require_windows(lengths, checks)
         if checks.in_graph:
             if tokens > self.max_cache_len:
                 raise ValueError(self.explain_overflow(tokens))
             checks.require(lambda: columns + tokens <= self.max_cache_len)
         else:
             self.reserve(int(columns) + tokens)
-        return Past(columns, lengths, self.tokens[:batch], position is not None, is_odd)
+        return Past(columns, lengths[:batch], self.tokens[:batch], position is not None, is_odd)
 
     def ignore_positions(self) -> None:
         if not self._ignores_positions and not torch.compiler.is_compiling():
@@ -173,12 +180,13 @@ class StaticCache(ColumnRecord):
         was_allocated, given_batch = self.is_allocated, self.max_batch_size
         if isinstance(self, DynamicCache) and self.get_seq_length() and batch > len(self.lengths):
             raise ValueError(f"A batch of {batch} rows can't continue a cache of {given_batch}. Reset it first.")
-        try:
-            yield
-        except Exception:
-            if not was_allocated:
-                self.layers, self.max_batch_size = torch.nn.ModuleList(), given_batch
-            raise
+        with self.claim.held_by_forward():
+            try:
+                yield
+            except Exception:
+                if not was_allocated:
+                    self.layers, self.windows, self.max_batch_size = torch.nn.ModuleList(), None, given_batch
+                raise
 
     def check_usable(self) -> None:
         self.claim.before_writing()
@@ -188,7 +196,7 @@ class StaticCache(ColumnRecord):
     def _allocate(
         self, config: ModelConfig, batch: int, columns: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        check_size(config, batch, columns, dtype)
+        check_size(config, batch, columns, dtype, self.trim_windows)
         with self.changing():
             self.allocate(config, batch, columns, device, dtype)
             self.max_batch_size, self.max_cache_len = batch, columns
@@ -203,10 +211,12 @@ class DynamicCache(StaticCache):
 
     FIRST_SIZE = 256
 
-    def __init__(self, config: ModelConfig | None = None, *, offloading: bool = False) -> None:
+    def __init__(
+        self, config: ModelConfig | None = None, *, trim_windows: bool = False, offloading: bool = False
+    ) -> None:
         if config is not None:
             validation.require_instance("config", config, ModelConfig)
-        self._start(config, None, self.FIRST_SIZE, offloading)
+        self._start(config, None, self.FIRST_SIZE, trim_windows, offloading)
         self._device = self._dtype = None
 
     def reserve(self, columns: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -50,14 +51,12 @@ class ColumnRecord(CacheStorage):
     """The tensors, which a graph can update, and the writes to them. `StaticCache` adds the checks."""
 
     columns: Tensor  # ()
-    lengths: Tensor  # (batch,) int32: real tokens whose keys are stored
+    lengths: Tensor  # (batch,) int32: real tokens
     tokens: Tensor  # (batch, capacity): each column's token id, PADDING or OPAQUE
     long_table: Tensor  # (batch,): whether the row's keys were turned by LongRoPE's long table
 
-    def __init__(self) -> None:
-        super().__init__()
-        # `generate` doesn't compute the tokens with which it fills finished rows. A later forward does, first.
-        self.has_uncomputed_tokens = False
+    def __init__(self, trim_windows: bool) -> None:
+        super().__init__(trim_windows)
         self.is_torn = False
 
     def _new_records(self, slots: int, capacity: int, device: torch.device) -> dict[str, Tensor]:
@@ -80,7 +79,21 @@ class ColumnRecord(CacheStorage):
 
     def lengths_before(self, column: Tensor) -> Tensor:
         before = torch.arange(self.tokens.shape[1], device=column.device) < column
-        return torch.minimum(((self.tokens != PADDING) & before).sum(1, dtype=torch.int32), self.lengths)
+        return ((self.tokens != PADDING) & before).sum(1, dtype=torch.int32)
+
+    def read_lengths(self) -> list[int]:
+        """Comes first whenever the host takes over, since graphs may have written to the cache behind its back."""
+        self.note_lengths(lengths := self.lengths.tolist())
+        return lengths
+
+    def require_windows(self, lengths: Tensor, checks: Checks) -> None:
+        """That every slot could go on from its entry in `lengths`."""
+        if (windows := self.windows) is not None:
+            checks.require(lambda: windows.can_continue(lengths, windows.trimmed), windows.explain_loss)
+
+    def erase_past_ends(self) -> None:
+        """Leaves nothing stale for a graph to read, as it can't call `prepare`."""
+        self.prepare((slot, length, length) for slot, length in enumerate(self.read_lengths()))
 
     def rewind(self, column: Tensor) -> None:
         """Forgets everything from `column` on."""
@@ -89,6 +102,19 @@ class ColumnRecord(CacheStorage):
         self.tokens.masked_fill_(torch.arange(self.tokens.shape[1], device=column.device) >= column, PADDING)
         self.lengths.copy_(lengths)
         self.columns.copy_(column)
+
+    def begin(self, past: Past, counts: Tensor, checks: Checks) -> None:
+        """Gets ready for a forward that has made its checks, and brings `counts` real tokens to the first rows."""
+        if checks.in_graph:
+            if past.is_rewound:
+                self.rewind(checks.choose(past.columns, self.columns))
+            return
+        starts = self.read_lengths()
+        if past.is_rewound:
+            self.rewind(past.columns)
+            starts = self.read_lengths()
+        rows = enumerate(zip_longest(starts, counts.tolist(), fillvalue=0))
+        self.prepare((slot, start, start + count) for slot, (start, count) in rows)
 
     def commit(self, tokens: Tensor, ends: Tensor, long_table: Tensor | None, hidden: Tensor, checks: Checks) -> None:
         """Makes a forward's keys count. Until now they lay past each row's length, where nothing reads."""
@@ -111,20 +137,21 @@ class ColumnRecord(CacheStorage):
 
     def to_sequences(self, rows: list[list[int]]) -> list[Sequence]:
         """One for each of the first rows of `read_rows`."""
-        lengths, long_tables = torch.stack((self.lengths, self.long_table)).tolist()
+        lengths, long_tables = self.read_lengths(), self.long_table.tolist()
         return [
-            Sequence(slot, [token for token in row if token != PADDING], lengths[slot], bool(long_tables[slot]))
+            Sequence(slot, [token for token in row if token != PADDING], lengths[slot], long_tables[slot])
             for slot, row in enumerate(rows)
         ]
 
     def write_rows(self, rows: list[list[int]], sequences: list[Sequence]) -> None:
-        """Makes `rows`, of one width, the whole record. Each is the start of its sequence, with PADDING put in."""
+        """Makes `rows`, of one width, the whole record. Each is the start of its sequence, with PADDING put in.
+
+        Their tokens must all be computed.
+        """
         batch, width, device = len(rows), len(rows[0]), self.tokens.device
-        counts = [width - row.count(PADDING) for row in rows]
-        lengths = [min(sequence.computed, count) for sequence, count in zip(sequences, counts, strict=True)]
+        lengths = [width - row.count(PADDING) for row in rows]
         with self.changing():
             self.tokens.fill_(PADDING)[:batch, :width] = to_device(rows, device)
             self.lengths.zero_()[:batch] = to_device(lengths, device)
             self.long_table[:batch] = to_device([sequence.long_table for sequence in sequences], device)
             self.columns.fill_(width)
-            self.has_uncomputed_tokens = lengths != counts

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Span
-from ..engine.decoder import Decoder
 from ..rope.frequencies import validate_table
 from ..step.inspection import Inspection
 from ..step.model import LanguageModel
-from ..step.stepper import Stepper
 from ..storage.layout import Group, Layout
 from ..support import validation
 from ..support.torch_internals import is_exporting
@@ -53,8 +51,6 @@ class PaddedCall:
             model.require_unchanged_windows()
         if cache is not None:
             cache.admit(model.config, self.shape[0], model.device, model.dtype, checks.in_graph)
-            if cache.has_uncomputed_tokens:
-                self._catch_up(cache)
             self.past = cache.find_past(*self.shape, cache_position, checks)
         if mask is None:
             return
@@ -65,20 +61,6 @@ class PaddedCall:
             # Packing changes the shapes that hooks and other people's modules would see.
             may_pack = cache is not None and not checks.in_graph and self.shape[1] > 1 and self.attentions is None
             self.padding = Padding(real, packed=may_pack and bool(real.any()) and Inspection(model).is_plain)
-
-    def _catch_up(self, cache: StaticCache) -> None:
-        if self.checks.in_graph:
-            raise ValueError(
-                "generate left tokens of finished rows uncomputed in this cache, and a graph can't compute them. "
-                "Make the first call after generate uncompiled, or reset the cache."
-            )
-        rows = cache.read_rows()
-        sequences = cache.to_sequences(rows)
-        decoder = Decoder(self.model, cache, Stepper(self.model, cache, Inspection(self.model)))
-        with cache.changing():
-            if behind := [sequence for sequence in sequences if sequence.computed < len(sequence.tokens)]:
-                decoder.next_logits(behind)
-            cache.write_rows(rows, sequences)
 
     def read_positions(self, position_ids: Tensor | None) -> None:
         (batch, tokens), device, padding = self.shape, self.model.device, self.padding
@@ -173,14 +155,14 @@ class PaddedCall:
         if cache is not None and self.past is not None:
             if self.past.has_odd_positions:
                 cache.ignore_positions()
-            if self.past.is_rewound:
-                with self._changing(cache):
-                    cache.rewind(checks.choose(self.past.columns, cache.columns))
+            with self._changing(cache):
+                cache.begin(self.past, counts, checks)
             self.ends = cache.lengths[:batch] + counts
         bounds = (tokens, tokens) if cache is None and padding is None else None
         span = Span(self.ends, bounds=bounds, in_graph=checks.in_graph)
         aligned, order = (None, None) if padding is None else (padding.aligned, padding.order)
         group = Group(span, tokens, aligned, None if padding is None and checks.passed is None else counts)
+        group.is_unprepared = checks.in_graph
         return Layout(self._to_model(self.positions), long_table, [group], order)
 
     def _by_column(self, weights: Tensor, layout: Layout) -> Tensor:

@@ -82,6 +82,12 @@ class LanguageModel(nn.Module):
                 "Pass them to from_pretrained. peft's layer_replication is not supported."
             )
 
+    def may_trim_windows(self) -> bool:
+        """Whether every layer attends as the config says. A forked one may have a formula, or another window."""
+        specs = [spec for module in self.modules() for spec in specs_of(module)]
+        found = {(spec.layer, spec.window, spec.formula is None) for spec in specs}
+        return found == {(layer, window, True) for layer, window in enumerate(self._windows)}
+
     def release_graph(self) -> None:
         """Frees what the last `generate` kept for the next: its CUDA graphs, and its cache."""
         self.keeper.take()

@@ -112,6 +112,8 @@ class Stepper:
 
     def run(self, feeds: list[Feed], ids: Tensor | None = None) -> list[Tensor]:
         """Each feed's (kept, vocab) logits. `ids`, (rows, 1) on the device, stand in for tokens not yet read."""
+        erases = self.backend.reads_past_ends or not self.packs  # a layer's formula is given a mask too
+        self.cache.prepare(((feed.slot, feed.start, feed.end) for feed in feeds), erases)
         by_shape: dict[tuple[int, int, bool], list[Feed]] = {}
         for feed in feeds:
             by_shape.setdefault((len(feed.tokens), feed.kept, feed.is_decoding), []).append(feed)

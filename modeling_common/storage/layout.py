@@ -17,6 +17,13 @@ class Group:
     tokens: Tensor | None = None  # (rows, width): indices into the step's flattened tokens. None: they lie so already
     counts: Tensor | None = None  # (rows,) int32: how many of each row's last tokens are real. None: all
     first_slot: int = 0  # if the span names no slots, its rows lie side by side from this one on
+    is_unprepared: bool = False  # a forward inside a graph can't call `CacheStorage.prepare`
+
+    def slots(self) -> Tensor:
+        """(rows,) int64."""
+        if self.span.slots is not None:
+            return self.span.slots.long()
+        return torch.arange(self.first_slot, self.first_slot + len(self.span.ends), device=self.span.ends.device)
 
     def select(self, x: Tensor) -> Tensor:
         """From (batch, tokens, ...) as the model has it to (rows, width, ...)."""

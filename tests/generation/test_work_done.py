@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fa_models import DynamicCache
+from fa_models.modeling_common.step.stepper import Stepper
 from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
 from tests.step import watching
@@ -89,7 +90,7 @@ def test_a_forward_continues_finished_rows_after_their_fill_tokens(way, crop):
     )
     with graph_double.installed() if way == "graph" else contextlib.nullcontext():
         sequences = model.generate(**CALL | {"max_new_tokens": 24}, past_key_values=cache)
-    assert cache.has_uncomputed_tokens and cache.get_seq_length() == sequences.shape[1] - 1
+    assert cache.get_seq_length() == sequences.shape[1] - 1
     cache.crop(cache.get_seq_length() - crop)
     mask = torch.cat((MASK, torch.ones_like(sequences[:, 9:])), dim=1)
     logits = model(sequences[:, -1 - crop :], mask, past_key_values=cache).logits[:, -1]
@@ -125,23 +126,81 @@ def test_keys_that_a_hook_made_from_its_own_embeddings_are_not_reused(model):
         assert torch.equal(model.generate(**call, past_key_values=cache), model.generate(**call))
 
 
-def test_a_graph_refuses_uncomputed_fill_tokens_until_they_are_cropped_away(model):
-    cache, step = DynamicCache(), torch.compile(model.forward, backend="eager")
-    model.generate(**CALL, past_key_values=cache)
-    with pytest.raises(ValueError, match="first call after generate uncompiled"), mock.patch("torch.jit.is_tracing"):
-        model(IDS[:, -1:], past_key_values=cache)
-    cache.crop(8)
-    FLASH.assert_close(step(IDS[:, -1:], past_key_values=cache).logits[:, 0], model(IDS, MASK).logits[:, -1])
+def continue_by_hand(forward, cache, sequences):
+    """The logits after `sequences`, of which the cache holds all but the last column, must be the reference's."""
+    rows = [row + new for row, new in zip(ROWS, sequences[:, 9:].tolist(), strict=True)]
+    logits = forward(sequences[:, -1:], past_key_values=cache).logits[:, -1]
+    FLASH.assert_close(logits, torch.stack([tiny.reference("llama", row)[-1] for row in rows]))
 
 
-def test_a_callback_can_read_and_copy_the_cache_but_not_change_it(model):
+def test_a_compiled_forward_continues_finished_rows_too(model):
+    cache = DynamicCache()
+    sequences = model.generate(**CALL, past_key_values=cache)
+    assert (sequences[:, -3:] == CALL["pad_token_id"]).all(1).any()
+    continue_by_hand(torch.compile(model.forward, fullgraph=True, backend="eager"), cache, sequences)
+
+
+def test_finished_rows_are_whole_in_a_callbacks_copy_and_after_its_error(model):
+    cache, seen = DynamicCache(), []
+
+    def copy_and_fail(ids, _):
+        if (ids[:, -3:] == CALL["pad_token_id"]).all(1).any():
+            seen.extend((ids, copy.deepcopy(cache)))
+            raise KeyboardInterrupt
+        return False
+
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(**CALL, past_key_values=cache, stopping_criteria=[copy_and_fail])
+    for held in (cache, seen[1]):
+        continue_by_hand(model, held, seen[0])
+
+
+def test_an_interrupted_prompt_is_not_finished_and_leaves_the_columns_that_every_row_has(model):
+    cache, run, calls = DynamicCache(), Stepper.run, []
+
+    def only_once(*arguments):
+        if calls:
+            raise KeyboardInterrupt
+        return calls.append(1) or run(*arguments)
+
+    with mock.patch.object(Stepper, "run", only_once), pytest.raises(KeyboardInterrupt):
+        model.generate(**CALL, past_key_values=cache, prefill_chunk_size=4)
+    assert cache.get_seq_length() == 4
+    FLASH.assert_close(model(IDS[:, 4:], MASK, past_key_values=cache).logits[:, -1], model(IDS, MASK).logits[:, -1])
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache_implementation": "static"}], ids=str)
+def test_a_short_call_does_not_keep_a_long_ones_cache(settings):
+    model = SDPA.load("llama", max_position_embeddings=2048)
+
+    def kept_after(rows, width):
+        model.generate(torch.ones(rows, width, dtype=torch.long), max_new_tokens=2, **settings)
+        model.keeper.put(kept := model.keeper.take())
+        return kept.cache
+
+    with graph_double.installed():
+        assert kept_after(1, 300) is kept_after(1, 3)
+        for large in ((1, 1100), (5, 3)):
+            assert kept_after(*large).layers[0].keys.numel() == 5 * 2 * 256 * 16
+            assert kept_after(1, 3).layers[0].keys.shape == (1, 2, 256, 16)
+
+
+def changes(model, cache, ids):
+    yield from (cache.reset, lambda: cache.crop(1), lambda: cache.reorder_cache([0]))
+    yield from (lambda: model(ids, cache=cache), lambda: model.generate(ids, cache=cache, max_new_tokens=2))
+
+
+@pytest.mark.parametrize("through_forward", [False, True])
+def test_a_callback_can_read_and_copy_the_cache_but_not_change_it(model, through_forward):
     cache, lengths, copies = DynamicCache(), [], []
+    if through_forward:
+        model.register_forward_pre_hook(lambda *_: None)
 
     def look(ids, _):
         with ThreadPoolExecutor(1) as pool:
             lengths.append((cache.get_seq_length(), pool.submit(cache.get_seq_length).result()))
         copies.append(copy.deepcopy(cache))
-        for change in (cache.reset, lambda: model(ids, cache=cache), lambda: model.generate(ids, cache=cache)):
+        for change in changes(model, cache, ids):
             with pytest.raises(RuntimeError, match="generate is using this cache"):
                 change()
         return False
@@ -149,6 +208,32 @@ def test_a_callback_can_read_and_copy_the_cache_but_not_change_it(model):
     sequences = model.generate(IDS[2:3], max_new_tokens=3, past_key_values=cache, stopping_criteria=[look])
     assert lengths == [(9, 9), (10, 10), (11, 11)]
     FLASH.assert_close(tiny.feed(model, copies[1], sequences[0, 10:].tolist()), model(sequences).logits[0, 10:])
+
+
+def test_a_processor_cannot_use_the_cache_through_a_compiled_forward(model):
+    cache, step = FLASH.cache(model), torch.compile(model.forward, backend="eager")
+    step(IDS[2:3, :1], cache=cache)
+    with pytest.raises(RuntimeError, match="is using this cache"):
+        model.generate(
+            IDS[2:3], cache=cache, max_new_tokens=2, logits_processor=[lambda ids, _: step(ids[:, :1], cache=cache)]
+        )
+    assert cache.get_seq_length() == 9
+
+
+@pytest.mark.parametrize("call", ["forward", "generate"])
+def test_a_hook_cannot_change_the_cache_in_the_middle_of_a_forward(model, call):
+    cache, ids, refused = DynamicCache(), IDS[2:3], []
+
+    def meddle(*_):
+        for change in changes(model, cache, ids):
+            with pytest.raises(RuntimeError, match=f"{call} is using this cache"):
+                change()
+            refused.append(change)
+
+    with model.model.layers[1].register_forward_pre_hook(meddle):
+        model(ids, cache=cache) if call == "forward" else model.generate(ids, cache=cache, max_new_tokens=1)
+    assert len(refused) == 5
+    FLASH.assert_close(tiny.feed(model, cache, [7]), tiny.reference("llama", [*ROWS[2], 7])[-1:])
 
 
 class Reads(TorchFunctionMode):

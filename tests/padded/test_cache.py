@@ -1,5 +1,6 @@
 """What a cache holds, driven by hand through `forward`."""
 
+import contextlib
 import itertools
 import random
 
@@ -17,10 +18,13 @@ FLASH = runners.CPU[0]
 class Mirror:
     """A cache, and beside it the columns that each row should hold: a token id, or None for padding."""
 
+    WIDTHS, CAPACITY, OPTIONS = (1, 1, 2, 3, 5, 9), 24, ()
+
     def __init__(self, runner, family, cache_class, seed):
-        self.runner, self.family, self.random = runner, family, random.Random(seed)
-        self.model, self.capacity = runner.load(family), 24 if cache_class is StaticCache else 1000
-        self.cache = runner.cache(self.model, 3, self.capacity) if cache_class is StaticCache else DynamicCache()
+        self.runner, self.family, self.random, options = runner, family, random.Random(seed), dict(self.OPTIONS)
+        is_static = cache_class is StaticCache
+        self.model, self.capacity = runner.load(family), self.CAPACITY if is_static else 1000
+        self.cache = runner.cache(self.model, 3, self.capacity, **options) if is_static else DynamicCache(**options)
         self.reset()
 
     @property
@@ -34,17 +38,22 @@ class Mirror:
 
     def crop(self):
         length = self.random.randint(-4, self.columns + 1)
-        self.cache.crop(length)
-        self.rows = [row[:length] for row in self.rows]
+        with self.rewinding(length):
+            self.cache.crop(length)
+            self.rows = [row[:length] for row in self.rows]
+
+    def rewinding(self, column):
+        return contextlib.nullcontext()
 
     def reorder(self):
         order = self.random.choices(range(3), k=self.random.choice([2, 3, 3]))
         self.cache.reorder_cache(torch.tensor(order))
         self.rows[: len(order)] = [self.rows[row] for row in order]
+        return order
 
     def feed(self, batch=None, may_rewind=True):
         pick, tensor = self.random.choice, self.runner.tensor
-        batch, width, density = batch or pick([1, 2, 3, 3, 3]), pick([1, 1, 2, 3, 5, 9]), pick([1, 1, 0.7, 0.3])
+        batch, width, density = batch or pick([1, 2, 3, 3, 3]), pick(self.WIDTHS), pick([1, 1, 0.7, 0.3])
         new = [
             [self.random.randrange(tiny.VOCAB) if self.random.random() < density else None for _ in range(width)]
             for _ in range(batch)
@@ -61,15 +70,52 @@ class Mirror:
             with pytest.raises(ValueError, match=f"{start + width} columns.*max_cache_len is {self.capacity}"):
                 self.model(**inputs, past_key_values=self.cache)
             return
-        logits, self.rows = self.model(**inputs, past_key_values=self.cache).logits.cpu(), after
+        with self.rewinding(start):
+            logits, self.rows = self.model(**inputs, past_key_values=self.cache).logits.cpu(), after
+            self.check(new, logits)
+
+    def check(self, new, logits):
         assert logits.isfinite().all()
         actual, expected = [], []
-        for row, added, row_logits in zip(after, new, logits, strict=False):
+        for row, added, row_logits in zip(self.rows, new, logits, strict=False):
             if real := [column for column, token in enumerate(added) if token is not None]:
                 actual.append(row_logits[real])
                 expected.append(tiny.reference(self.family, [t for t in row if t is not None])[-len(real) :])
         if actual:
             self.runner.assert_close(torch.cat(actual), torch.cat(expected))
+
+
+class TrimmedMirror(Mirror):
+    """A rewind may be refused, but only if it takes a row further back from its greatest length than is promised."""
+
+    WIDTHS, CAPACITY, OPTIONS = (1, 1, 1, 2, 3, 7, 9, 15), 120, {"trim_windows": True}
+    refusals = most_trimmed = 0
+
+    def reset(self):
+        self.furthest = [0, 0, 0]
+        super().reset()
+
+    def lengths(self, column=None):
+        return [sum(token is not None for token in row[:column]) for row in self.rows]
+
+    def reorder(self):
+        order = super().reorder()
+        self.furthest[: len(order)] = [self.furthest[row] for row in order]
+
+    @contextlib.contextmanager
+    def rewinding(self, column):
+        try:
+            yield
+        except ValueError as error:
+            assert "has dropped keys" in str(error)
+            depths = [most - length for most, length in zip(self.furthest, self.lengths(column), strict=True) if length]
+            assert max(depths) > self.cache.windows.safe_rewind
+            self.refusals += 1
+        self.furthest = [
+            length and max(most, length) for most, length in zip(self.furthest, self.lengths(), strict=True)
+        ]
+        if self.cache.windows is not None:
+            self.most_trimmed = max(self.most_trimmed, int(self.cache.windows.trimmed.max()))
 
 
 def drive(mirror, steps):
@@ -98,6 +144,23 @@ def test_any_sequence_on_a_growing_cache(runner, monkeypatch):
     assert mirror.cache.max_cache_len > 9
 
 
+@pytest.mark.parametrize("family", ["gemma2", "mistral"])
+@pytest.mark.usefixtures("small_margin")
+def test_any_sequence_on_trimmed_windows(runner, family):
+    mirror = TrimmedMirror(runner, family, StaticCache, seed=family)
+    before = addresses(mirror.cache)
+    drive(mirror, 16 if runner is runners.INTERPRETED else 32)
+    assert addresses(mirror.cache) == before and mirror.most_trimmed > 12
+
+
+@pytest.mark.usefixtures("small_margin")
+def test_any_sequence_on_a_growing_cache_with_trimmed_windows(monkeypatch):
+    monkeypatch.setattr(DynamicCache, "FIRST_SIZE", 2)
+    mirror = TrimmedMirror(FLASH, "gemma2", DynamicCache, seed=0)
+    drive(mirror, 150)
+    assert mirror.refusals and mirror.most_trimmed > 24
+
+
 @pytest.mark.parametrize("capacity", [8, 9, 64])
 def test_empty_slots_are_not_attended_to_and_a_full_cache_is_not_overrun(runner, capacity):
     model, tokens = runner.load("llama"), tiny.tokens(8)
@@ -123,14 +186,44 @@ def test_reset_clears_slots_that_are_not_finite(runner, family):
         runner.assert_close(logits[i, -len(row) :], tiny.reference(family, row))
 
 
-@runners.only(runners.CPU)
-def test_cropping_away_keys_that_are_not_finite(runner):
-    model, (ids, mask) = runner.load("llama"), tiny.pad([TOKENS[:9], TOKENS[:3]], "left")
-    cache = model(ids, mask, use_cache=True).cache
-    model(inputs_embeds=torch.full((2, 3, 64), torch.nan), cache=cache)
+def by_crop(model, cache, ids):
     cache.crop(9)
-    logits = model(torch.tensor([TOKENS[9:], TOKENS[3:4]]), cache=cache).logits
-    runner.assert_close(logits[:, 0], tiny.reference("llama", TOKENS)[[9, 3]])
+    return model(ids[:, -1:], cache=cache).logits[:, 0]
+
+
+def by_cache_position(model, cache, ids):
+    return model(ids[:, -1:], cache=cache, cache_position=torch.tensor([9])).logits[:, 0]
+
+
+def by_prefix_reuse(model, cache, ids):
+    call = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    return model.generate(ids, attention_mask=ids != 0, cache=cache, **call).logits[0]
+
+
+def by_crop_and_reorder(model, cache, ids):
+    cache.reorder_cache([1, 0])
+    return by_crop(model, cache, ids.flip(0)).flip(0)
+
+
+@runners.only([*runners.CPU, *runners.DOUBLED[:2]])
+@pytest.mark.parametrize("rewind", [by_crop, by_cache_position, by_prefix_reuse, by_crop_and_reorder])
+@pytest.mark.parametrize("trim_windows", [False, True])
+@pytest.mark.usefixtures("small_margin")
+def test_keys_that_are_not_finite_do_not_matter_once_rewound(runner, rewind, trim_windows):
+    model, (ids, mask) = runner.load("mistral"), tiny.pad([TOKENS, TOKENS[:4]], "left")
+    cache = runner.cache(model, batch=2, trim_windows=trim_windows)
+    model(ids[:, :9], mask[:, :9], cache=cache)
+    model(inputs_embeds=torch.full((2, 3, 64), torch.nan), cache=cache)
+    runner.assert_close(rewind(model, cache, ids), tiny.reference("mistral", TOKENS)[[9, 3]])
+
+
+@runners.only(runners.CPU)
+def test_keys_that_a_failed_call_left_do_not_matter(runner):
+    model, (ids, mask) = runner.load("llama"), tiny.pad([TOKENS, TOKENS[:4]], "left")
+    cache = model(ids[:, :9], mask[:, :9], use_cache=True).cache
+    with model.lm_head.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(inputs_embeds=torch.full((2, 3, 64), torch.nan), cache=cache)
+    runner.assert_close(model(ids[:, 9:], cache=cache).logits[:, 0], tiny.reference("llama", TOKENS)[[9, 3]])
 
 
 def test_a_refused_call_leaves_no_trace_on_the_cache():

@@ -1,0 +1,308 @@
+"""`trim_windows=True` changes how much is stored, never the result. test_cache.py drives it at random too."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+from fa_models import DynamicCache, Engine, MistralConfig, StaticCache
+from fa_models.modeling_common.step import stepper
+from fa_models.modeling_common.storage.buffers import CacheStorage
+from fa_models.modeling_common.storage.windows import Spill, Windows
+from tests import runners, tiny
+from tests.doubles import cuda_graph as graph_double
+from tests.generation.test_reuse import WITH_LOGITS
+from tests.padded.test_cache_objects import OwnsItsCache
+from tests.step import watching
+
+FLASH, SDPA, EAGER = runners.CPU
+TOKENS = tiny.tokens(48)
+pytestmark = pytest.mark.usefixtures("small_margin")
+
+
+def trimmed_cache(runner, model, batch=1):
+    return runner.cache(model, batch, length=64, trim_windows=True)
+
+
+def assert_is_the_reference(runner, out, rows, family):
+    steps = len(out.logits)
+    for i, row in enumerate(rows):
+        expected = tiny.reference(family, row + out.sequences[i, -steps:-1].tolist())[-steps:]
+        runner.assert_close(torch.stack(out.logits)[:, i], expected)
+
+
+@contextlib.contextmanager
+def allocations():
+    """Yields a list that receives each layer's length, for each cache that is allocated."""
+    seen, allocate = [], CacheStorage.allocate
+
+    def watch(cache, *arguments):
+        allocate(cache, *arguments)
+        seen.append([layer.keys.shape[2] for layer in cache.layers])
+
+    with mock.patch.object(CacheStorage, "allocate", watch):
+        yield seen
+
+
+def test_mistral_7b_at_32k_holds_little_more_than_its_window():
+    config = MistralConfig(
+        hidden_size=4096, num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8, sliding_window=4096
+    )
+    options = {"max_batch_size": 1, "max_cache_len": 32768, "device": "meta", "dtype": torch.bfloat16}
+    window_bytes = 2 * 32 * 8 * 4096 * 128 * 2
+    for trim_windows, least, most in ((True, 1, 1.3), (False, 8, 8.01)):
+        cache = StaticCache(config, trim_windows=trim_windows, **options)
+        assert least <= sum(buffer.nbytes for buffer in cache.buffers()) / window_bytes <= most
+
+
+@pytest.mark.parametrize(
+    ("family", "length", "expected"), [("gemma2", 64, [12, 64]), ("gemma2", 9, [9, 9]), ("llama", 64, [64, 64])]
+)
+def test_only_sliding_layers_shrink(family, length, expected):
+    with allocations() as seen:
+        FLASH.cache(model := FLASH.load(family), length=length, trim_windows=True)
+        Engine(model, 2, length, trim_windows=True)
+    assert seen == [expected] * 2
+
+
+def test_trim_windows_must_be_a_boolean():
+    model = FLASH.load("mistral")
+    for make in (StaticCache, DynamicCache, lambda _, **option: Engine(model, **option)):
+        with pytest.raises(TypeError, match="trim_windows must be True or False"):
+            make(model.config, trim_windows="yes")
+
+
+def test_a_rewind_within_the_margin_works_and_a_deeper_one_is_refused():
+    model, expected = FLASH.load("mistral"), tiny.reference("mistral", TOKENS)
+    cache = trimmed_cache(FLASH, model)
+    tiny.feed(model, cache, TOKENS[:30])
+    before = [buffer.clone() for buffer in cache.buffers()]
+    for rewind in (lambda: cache.crop(27), lambda: tiny.feed(model, cache, [1], cache_position=torch.tensor([6]))):
+        with pytest.raises(ValueError, match=r"dropped keys.*go back 2 tokens"):
+            rewind()
+    assert all(map(torch.equal, cache.buffers(), before))
+    for length in (28, 0):
+        cache.crop(length)
+        FLASH.assert_close(tiny.feed(model, cache, TOKENS[length:35]), expected[length:35])
+
+
+@pytest.mark.parametrize("way", ["tape", "graph", "through forward"])
+def test_decoding_moves_each_rows_window_under_one_recording(way):
+    runner, rows = SDPA if way == "graph" else FLASH, [TOKENS[:3], TOKENS[:21]]
+    model, (ids, mask) = runner.load("gemma2"), tiny.pad(rows, "left")
+    cache = trimmed_cache(runner, model, batch=2)
+    if way == "through forward":
+        model.register_forward_pre_hook(lambda *_: None)
+    with graph_double.installed() if way == "graph" else watching.tape_replays() as log:
+        out = model.generate(ids, attention_mask=mask, max_new_tokens=30, cache=cache, **WITH_LOGITS)
+    assert_is_the_reference(runner, out, rows, "gemma2")
+    assert cache.windows.trimmed.min() > 12
+    if way == "graph":
+        assert (log.captures, log.replays) == (1, 29)
+    else:
+        assert log.call_count == (27 if way == "tape" else 0)  # after the audited step and the recorded one
+
+
+@runners.only([*runners.DOUBLED[:2], runners.INTERPRETED, *runners.GPU])
+def test_the_gpus_kernels_follow_the_window_in_a_graph(runner):
+    model, rows = runner.load("mistral"), [TOKENS[:10], TOKENS[:21]]
+    (ids, mask), cache = tiny.pad(rows, "left", device=runner.device), trimmed_cache(runner, model, batch=2)
+    is_doubled = runner.device == "cpu"
+    with graph_double.installed(fuses=runner.provider == "triton") if is_doubled else contextlib.nullcontext():
+        out = model.generate(ids, attention_mask=mask, max_new_tokens=10, cache=cache, **WITH_LOGITS)
+    assert_is_the_reference(runner, out, rows, "mistral")
+    assert cache.windows.trimmed.tolist() == [7, 23]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"cache_implementation": "static"},
+        {"prefill_chunk_size": 9},
+        {"num_beams": 3},
+        {"num_return_sequences": 2, "do_sample": True, "seed": 0},
+        {"eos_token_id": [*range(5, 15)], "pad_token_id": 1},
+    ],
+    ids=str,
+)
+@runners.only([FLASH, SDPA])
+def test_generate_trims_a_cache_that_nobody_sees(runner, settings):
+    model, (ids, mask) = runner.load("gemma2"), tiny.pad([TOKENS[:3], TOKENS[:21]], "holes")
+    call = {"attention_mask": mask, "max_new_tokens": 24, **settings}
+    with allocations() as seen:
+        assert torch.equal(model.generate(ids, **call), model.generate(ids, **call, return_dict_in_generate=True)[0])
+    assert seen == [[12, 256], [256, 256]]
+
+
+@pytest.mark.parametrize("guesses", [3, 6, 20])
+@runners.only([FLASH, SDPA])
+def test_guesses_are_taken_back_without_recomputing(runner, guesses):
+    def repeat_but_for_every_fifth(ids, scores):
+        return scores if ids.shape[1] % 5 == 0 else scores.index_fill(1, ids[0, -12:-11], 1e4)
+
+    model, prompt = runner.load("mistral"), TOKENS[:12]
+    call = {"prompt_lookup_num_tokens": guesses, "logits_processor": [repeat_but_for_every_fifth], **WITH_LOGITS}
+    with watching.steps() as steps:
+        out = model.generate(torch.tensor([prompt]), max_new_tokens=40, cache=trimmed_cache(runner, model), **call)
+    assert_is_the_reference(runner, out, [prompt], "mistral")
+    widths = {step[0] for step in steps[1:]}
+    assert widths == {1} if guesses > 6 else guesses + 1 == max(widths)
+
+
+@pytest.mark.parametrize("through_forward", [False, True])
+def test_generate_recomputes_a_prefix_that_the_windows_have_left(through_forward):
+    model, rng, rows = SDPA.load("mistral"), random.Random(0), [TOKENS[:20]] * 2
+    cache = DynamicCache(trim_windows=True)
+    if through_forward:
+        model.register_forward_pre_hook(lambda *_: None)
+    for turn in range(12):
+        rows = [
+            row[: max(1, len(row) - rng.choice([0, 0, 2, 15]))] + tiny.tokens(rng.randint(0, 9), turn) for row in rows
+        ]
+        ids, mask = tiny.pad(rows, "left")
+        out = model.generate(ids, attention_mask=mask, cache=cache, max_new_tokens=3, **WITH_LOGITS)
+        assert_is_the_reference(SDPA, out, rows, "mistral")
+        rows = [row + new for row, new in zip(rows, out.sequences[:, -3:].tolist(), strict=True)]
+
+
+def run_all(engine):
+    while engine.is_busy:
+        engine.step()
+
+
+def logprobs(tokens, family="gemma2"):
+    return tiny.reference(family, tokens[:-1]).log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+
+
+@runners.only([FLASH, SDPA, runners.DOUBLED[0]])
+def test_an_engine_packs_reuses_and_recomputes(runner):
+    engine = Engine(runner.load("gemma2"), 3, 80, trim_windows=True, prefill_chunk_size=24)
+    prompts = [tiny.tokens(length, length) for length in (30, 2, 9, 14, 5)]
+    requests = [engine.add(prompt, max_new_tokens=8 + len(prompt), logprobs=True) for prompt in prompts]
+    run_all(engine)
+    whole = prompts[0] + requests[0].generated_tokens
+    for prompt, cached in (([*whole[:-2], 7, 8], len(whole) - 2), (whole[:20], 0)):
+        requests.append(engine.add(prompt, max_new_tokens=3, logprobs=True))
+        run_all(engine)
+        assert requests[-1].cached_tokens == cached
+    for request in requests:
+        expected = logprobs(request.prompt_ids + request.generated_tokens)[-len(request.logprobs) :]
+        runner.assert_close(torch.tensor(request.logprobs), expected)
+
+
+@pytest.mark.parametrize(("owner", "method", "chunk"), [(Spill, "keep_end", 9), (Windows, "_set", 7)])
+@pytest.mark.parametrize("call", [0, 1, 4])
+def test_an_engine_that_is_interrupted_while_windows_move_goes_on_rightly(owner, method, chunk, call):
+    engine = Engine(FLASH.load("mistral"), 1, 64, trim_windows=True, prefill_chunk_size=chunk)
+    request, calls, original = (
+        engine.add(TOKENS, max_new_tokens=1, prompt_logprobs=True),
+        itertools.count(),
+        getattr(owner, method),
+    )
+
+    def interrupt_after(*arguments):
+        original(*arguments)
+        if next(calls) == call:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(owner, method, interrupt_after), pytest.raises(KeyboardInterrupt):
+        run_all(engine)
+    run_all(engine)
+    FLASH.assert_close(torch.tensor(request.prompt_logprobs), logprobs(TOKENS, "mistral"))
+
+
+def test_a_forward_that_fails_after_dropping_keys_leaves_a_cache_that_refuses():
+    model = FLASH.load("mistral")
+    tiny.feed(model, cache := trimmed_cache(FLASH, model), TOKENS[:10])
+    with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        tiny.feed(model, cache, TOKENS[10:30])
+    with pytest.raises(ValueError, match="dropped keys"):
+        tiny.feed(model, cache, TOKENS[10:30])
+
+
+def test_a_copy_moves_its_windows_by_itself():
+    model = FLASH.load("mistral")
+    tiny.feed(model, cache := trimmed_cache(FLASH, model), TOKENS[:20])
+    for each in (copy.deepcopy(cache), cache):
+        logits = [tiny.feed(model, each, TOKENS[first : first + 7]) for first in (20, 27)]
+        FLASH.assert_close(torch.cat(logits), tiny.reference("mistral", TOKENS)[20:34])
+
+
+def test_attention_weights_are_by_column():
+    model, (ids, mask) = EAGER.load("gemma2"), tiny.pad([TOKENS[:30], TOKENS[:22]], "holes")
+    caches = [EAGER.cache(model, 2, 64), trimmed_cache(EAGER, model, 2)]
+    for piece in zip(ids.split([13, 6, 12, 1], 1), mask.split([13, 6, 12, 1], 1), strict=True):
+        torch.testing.assert_close(*(model(*piece, cache=cache, output_attentions=True).attentions for cache in caches))
+
+
+def test_a_layer_that_sees_more_than_its_config_says_is_never_trimmed():
+    model, ids = FLASH.load("mistral"), torch.tensor([TOKENS])
+    attention = model.model.layers[1].self_attn
+    attention.spec = dataclasses.replace(attention.spec, window=None)
+    with allocations() as seen:
+        model.generate(ids, max_new_tokens=2)
+        model.generate_batch([TOKENS], max_new_tokens=2)
+    assert seen == [[256, 256], [50, 50]]
+    with pytest.raises(ValueError, match="layer 1 keeps only its config's window"):
+        model(ids, cache=trimmed_cache(FLASH, model))
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch._dynamo.reset()
+    yield
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize(
+    ("runner", "backend"),
+    [(FLASH, "eager"), pytest.param(SDPA, "inductor", marks=pytest.mark.slow)],
+    indirect=["runner"],
+    ids=["flash", "sdpa-inductor"],
+)
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_forward_moves_the_window_inside_its_one_graph(runner, backend):
+    model, expected = (
+        runner.load("mistral", num_hidden_layers=1),
+        tiny.reference("mistral", TOKENS, num_hidden_layers=1),
+    )
+    cache, step = trimmed_cache(runner, model), torch.compile(model.forward, fullgraph=True, backend=backend)
+
+    def feed(forward, position):
+        ids, position = torch.tensor([[TOKENS[position]]]), torch.tensor([position])
+        return forward(ids, cache=cache, cache_position=position).logits[0, 0]
+
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for position in (*range(30), 28, 29, *range(25), *range(23, 40)):
+            runner.assert_close(feed(model if position % 9 == 8 else step, position), expected[position])
+        assert feed(step, 10).isnan().all()
+        runner.assert_close(feed(step, 40), expected[40])
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_generates_compiled_step_is_one_graph():
+    model, ids = FLASH.load("mistral", num_hidden_layers=1), torch.tensor([TOKENS[:5]])
+    expected = model.generate(ids, max_new_tokens=30, return_dict_in_generate=True).sequences
+    step = torch.compile(stepper.run_rectangle, fullgraph=True, backend="eager")
+    with (
+        mock.patch.object(stepper, "compiled", lambda _: step),
+        torch._dynamo.config.patch(error_on_recompile=True),
+        allocations() as seen,
+    ):
+        assert torch.equal(model.generate(ids, max_new_tokens=30, compile=True), expected)
+    assert seen == [[12]]
+
+
+@pytest.mark.slow
+def test_an_exported_module_moves_the_window_too():
+    wrapper = OwnsItsCache(SDPA.load("gemma2"), 1, 64)
+    wrapper.cache = trimmed_cache(SDPA, wrapper.model)
+    pieces = list(zip(torch.tensor([TOKENS]).split(3, 1), torch.arange(48).split(3), strict=True))
+    program = torch.export.export(wrapper, pieces[0]).module()
+    SDPA.assert_close(torch.cat([program(*piece)[0] for piece in pieces]), tiny.reference("gemma2", TOKENS))
