@@ -8,6 +8,7 @@ from .llama import LlamaForCausalLM
 from .mistral import MistralForCausalLM
 from .modeling_common.causal_lm import CausalLM
 from .modeling_common.config import ModelConfig, read_config
+from .modeling_common.files.source import Source
 from .phi3 import Phi3ForCausalLM
 
 FAMILIES: tuple[type[CausalLM], ...] = (
@@ -65,8 +66,9 @@ class AutoModelForCausalLM:
             if isinstance(config, str | os.PathLike):
                 config = AutoConfig.from_pretrained(config)
             return cls._class_for(config).from_pretrained(name_or_path, **options)
-        model_type = read_config(name_or_path, dict(options)).get("model_type")
-        return cls._registered_for(AutoConfig._class_for(model_type)).from_pretrained(name_or_path, **options)
+        with Source.from_options(name_or_path, dict(options)).held():  # a save may change the family
+            model_type = read_config(name_or_path, dict(options)).get("model_type")
+            return cls._registered_for(AutoConfig._class_for(model_type)).from_pretrained(name_or_path, **options)
 
     @classmethod
     def from_config(cls, config: ModelConfig, **options: Any) -> CausalLM:

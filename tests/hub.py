@@ -15,6 +15,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.asked = {}, []
         self.is_down = self.is_mirror = False
+        self.refusals = {}  # from a request's method to the status that it gets
+        self.commits = {}  # the folder of each commit that has been served
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -25,18 +27,21 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.is_down:
             self.close_connection = True
             return None
+        if status := self.server.refusals.get(self.command):
+            return self.reply(status, {})
         if repo == GATED and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if repo not in self.server.repos:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        if revision != "main":
+        if revision != "main" and revision not in self.server.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        folder = self.server.repos[repo]
+        folder = self.server.commits.get(revision, self.server.repos[repo])
         files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*.*"))}
         if verb == "tree":
             listing = [{"type": "file", "path": name, "size": 0, "oid": "0"} for name in files]
             return self.reply(200, {}, json.dumps(listing).encode())
-        commit = {"X-Repo-Commit": hashlib.sha1(" ".join(files).encode()).hexdigest()}
+        commit = {"X-Repo-Commit": hashlib.sha1(" ".join([str(folder), *files]).encode()).hexdigest()}
+        self.server.commits[commit["X-Repo-Commit"]] = folder
         if filename not in files:
             return self.reply(404, {} if self.server.is_mirror else {"X-Error-Code": "EntryNotFound", **commit})
         content = files[filename].read_bytes()

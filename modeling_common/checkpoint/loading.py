@@ -37,32 +37,34 @@ def from_pretrained(
         config = model_class.config_class.from_pretrained(config)
     implementation = implementation or getattr(config, "_attn_implementation", None)
     quantizing.check_choice(quantize := options.pop("quantize", None))
-    source = Source.from_options(name_or_path, options)
-    values = config_in(source, model_class.config_class.model_type) if config is None else config.to_dict()
-    config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
-    model = skeleton(model_class, config)
-    if splitter:
-        splitter.check(config)
-    if known_dtype := dtype or config.dtype:  # refuse an impossible choice before any download
-        choose_backend(implementation, model.attention_needs(device, known_dtype))
+    with Source.from_options(name_or_path, options).held() as source:
+        values = config_in(source, model_class.config_class.model_type) if config is None else config.to_dict()
+        config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
+        model = skeleton(model_class, config)
+        if splitter:
+            splitter.check(config)
+        if known_dtype := dtype or config.dtype:  # refuse an impossible choice before any download
+            choose_backend(implementation, model.attention_needs(device, known_dtype))
 
-    stored = weights.match_tensors(model, weights.list_tensors(source))
-    if splitter and (quantize or quantizing.is_stored_quantized(stored)):
-        validation.refuse("Tensor parallelism of a quantised model", "use one device, or the unquantised checkpoint")
-    formats = quantizing.choose_formats(model, stored, quantize)
-    trained_in = config.dtype or (None if source.gguf else FLOATS.get(stored[weights.EMBEDDING].kind))
-    # A quantised GGUF file has no dtype. On a GPU, flash attention needs 16 bits.
-    config.dtype = dtype = dtype or trained_in or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-    quantizing.warn_of_expansion(source.name, stored, dtype)
-    if dtype == torch.float16 and (trained_in == torch.bfloat16 or config.overflows_float16):
-        warnings.warn(
-            f"{source.name} was not trained in float16, and its activations may overflow it. Prefer bfloat16.",
-            stacklevel=3,
-        )
-    stated = source.read_json("generation_config.json") if generation_config is None else generation_config.to_dict()
-    model.generation_config = GenerationConfig.from_checkpoint(stated, config)
-    with torch.inference_mode(False):
-        weights.read_weights(model, stored, formats, device, dtype, splitter.split(model) if splitter else None)
+        stored = weights.match_tensors(model, weights.list_tensors(source))
+        if splitter and (quantize or quantizing.is_stored_quantized(stored)):
+            validation.refuse(
+                "Tensor parallelism of a quantised model", "use one device, or the unquantised checkpoint"
+            )
+        formats = quantizing.choose_formats(model, stored, quantize)
+        trained_in = config.dtype or (None if source.gguf else FLOATS.get(stored[weights.EMBEDDING].kind))
+        # A quantised GGUF file has no dtype. On a GPU, flash attention needs 16 bits.
+        config.dtype = dtype = dtype or trained_in or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+        quantizing.warn_of_expansion(source.name, stored, dtype)
+        if dtype == torch.float16 and (trained_in == torch.bfloat16 or config.overflows_float16):
+            warnings.warn(
+                f"{source.name} was not trained in float16, and its activations may overflow it. Prefer bfloat16.",
+                stacklevel=3,
+            )
+        stated = generation_config.to_dict() if generation_config else source.read_json("generation_config.json")
+        model.generation_config = GenerationConfig.from_checkpoint(stated, config)
+        with torch.inference_mode(False):
+            weights.read_weights(model, stored, formats, device, dtype, splitter.split(model) if splitter else None)
     model.set_attn_implementation(implementation)
     # A gradient for the norms alone would keep every quantised layer off its kernel.
     return model.eval().requires_grad_(splitter is None and not is_quantized(model))

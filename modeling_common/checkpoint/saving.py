@@ -2,17 +2,18 @@
 
 import json
 import os
-import shutil
-import tempfile
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ..config import OWN_QUANTIZATION
+from ..files.replacing import replacing
 from ..kernels.dispatch import PLAIN_TYPES
 from ..step.model import LanguageModel
 from ..weights import QuantizedWeight, is_quantized
@@ -40,14 +41,11 @@ def save_pretrained(model: LanguageModel, folder: str | os.PathLike[str], max_sh
     if split.is_sharded:
         documents[INDEX_FILE] = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as temporary:
-        staging = Path(temporary)
+    with replacing(folder, stale=[SINGLE_FILE, INDEX_FILE, "model-*-of-*.safetensors"]) as staging:
         for filename, names in split.filename_to_tensors.items():
             _write_shard({name: tensors[name] for name in names}, staging / filename)
         for filename, document in documents.items():
             (staging / filename).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
-        _swap_in(staging, folder)
 
 
 def _address(tensor: Tensor) -> int:
@@ -66,7 +64,17 @@ def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
     quantized = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, QuantizedWeight)}
     plain = tensors | {name: tensor.to_blocks() for name, tensor in quantized.items()}
     metadata = {"format": "pt"} | {name: tensor.format.name for name, tensor in quantized.items()}
-    save_file({name: tensor.contiguous() for name, tensor in plain.items()}, path, metadata)
+    write_tensors(plain, path, metadata)
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """A failure of the disk is an OSError, as it is for any other file."""
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
+    except SafetensorError as error:
+        if code := re.search(r"(?:os error|Os \{ code:) (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
 
 
 def _checked_state(model: LanguageModel) -> dict[str, Any]:
@@ -82,24 +90,3 @@ def _checked_state(model: LanguageModel) -> dict[str, Any]:
                 "Merge adapters first. Split models, and those quantised by another library, can't be saved."
             )
     return tensors
-
-
-def _swap_in(staging: Path, folder: Path) -> None:
-    """Replaces the old checkpoint with the staged one, or puts the old one back."""
-    new = [path.name for path in staging.iterdir()]
-    stale = [SINGLE_FILE, INDEX_FILE, *(path.name for path in folder.glob("model-*-of-*.safetensors"))]
-    old = Path(tempfile.mkdtemp(dir=folder, prefix="replaced-"))  # outside `staging`, which is always deleted
-    moves = [(folder / name, old / name) for name in {*new, *stale} if (folder / name).exists()]
-    moves += [(staging / name, folder / name) for name in new]
-    done = []
-    try:
-        for source, target in moves:
-            done.append((source, target))
-            os.replace(source, target)
-    except BaseException:
-        for source, target in reversed(done):
-            if target.exists():
-                os.replace(target, source)
-        old.rmdir()
-        raise
-    shutil.rmtree(old)

@@ -5,6 +5,8 @@ import functools
 import json
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from huggingface_hub import errors
 
 from . import gguf_config
 from .gguf_file import GgufFile, is_gguf
+from .replacing import reading
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 CONNECTION = "the connection, HF_HUB_OFFLINE and local_files_only"
@@ -26,6 +29,11 @@ OTHER_FORMATS = {
     ),
     "consolidated*": "Its consolidated weights are in their maker's own format: use the Hugging Face conversion.",
     "*.gguf": "It holds GGUF files. Add one's name after a slash, or pass it as gguf_file=: {found}.",
+}
+STATUS_ADVICE = {
+    401: "It doesn't accept the token. Run `hf auth login` or pass another token=.",
+    403: "Access is forbidden. Check that the token may read this repository, and that no proxy blocks the hub.",
+    429: "It has had too many requests. Wait and try again; `hf auth login` raises the rate limit.",
 }
 MADE_FROM_GGUF = {"config.json": gguf_config.model_config, "generation_config.json": gguf_config.generation_config}
 
@@ -56,6 +64,8 @@ class Source:
                 f"{self.location} is a file. Give the folder that holds the checkpoint, or a GGUF file alone."
             )
         self.folder = path / self.subfolder if path.is_dir() else None
+        self._stamps: dict[Path, object] = {}  # of each file in the folder, when it was first looked for
+        self._hub_trouble: str | None = None  # why the hub was given up on, if it said why
 
     @classmethod
     def from_options(cls, name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> "Source":
@@ -63,6 +73,19 @@ class Source:
         options.pop("trust_remote_code", None)  # no code from a checkpoint is ever run
         given = {key: value for key in HUB_OPTIONS if (value := options.pop(key, None)) is not None}
         return cls(name_or_path, options.pop("subfolder", None), options.pop("gguf_file", None), **given)
+
+    @contextmanager
+    def held(self) -> Iterator["Source"]:
+        """The files that are read in this block are of one checkpoint. This library's saves wait for its end.
+
+        Other programs can't be made to wait, so if one changes a file, what was read is refused.
+        """
+        with reading(self.folder) if self.folder else nullcontext():
+            try:
+                yield self
+            finally:  # a change is also the cause of whatever else went wrong
+                if changed := [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]:
+                    raise OSError(f"{changed[0]} changed while it was being read. Load it again when it is complete.")
 
     @functools.cached_property
     def gguf(self) -> GgufFile | None:
@@ -79,12 +102,16 @@ class Source:
     def find(self, filename: str) -> Path | None:
         """The file's local path, or None if the checkpoint has no such file."""
         if self.folder is not None:
-            return self.folder / filename if (self.folder / filename).is_file() else None
+            path = self.folder / filename
+            return path if self._stamps.setdefault(path, _stamp(path)) else None
         local = "file" if self.name.endswith(".gguf") else "folder"  # what the name may have been meant as
         try:
             return None if self._is_known_absent(filename) else self._download(filename)
         except errors.LocalEntryNotFoundError as error:
+            self._hub_trouble = self._hub_trouble or _explain_status(error.__cause__)
             if self._cached_file() is None:
+                if self._hub_trouble:
+                    raise OSError(f"{self.name} could not be fetched. {self._hub_trouble}") from error
                 raise OSError(
                     f"{self.name} is not a {local} or a cached model, and it could not be fetched from the hub. "
                     f"Check the name, {CONNECTION}."
@@ -106,12 +133,17 @@ class Source:
                 f"{self.name} is neither a {local} nor a model on the hub. Check the spelling; "
                 f"for a private model, run `hf auth login` or pass token=.{hint}"
             ) from error
+        except (errors.HfHubHTTPError, ValueError) as error:  # a forced download wraps the answer in a ValueError
+            if trouble := _explain_status(error) or _explain_status(error.__cause__):
+                raise OSError(f"{self.name} could not be fetched. {trouble}") from error
+            raise
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if self.gguf is not None:
             return MADE_FROM_GGUF[filename](self.gguf) if filename in MADE_FROM_GGUF else None
-        path = self.find(filename)
-        return None if path is None else read_json(path)
+        with reading(self.folder) if self.folder else nullcontext():
+            path = self.find(filename)
+            return None if path is None else read_json(path)
 
     def filenames(self) -> list[str]:
         """Every file's name, relative to the checkpoint. When the hub can't list them, the cached ones."""
@@ -139,7 +171,8 @@ class Source:
             if found := fnmatch.filter(names, pattern):
                 return f"{self.location} has no {wanted}. {advice.format(found=', '.join(found[:40]))}"
         if self.folder is None and self.hub_options.get("local_files_only"):
-            return f"The cached copy of {self.location} has no {wanted}. To fetch the rest, check {CONNECTION}."
+            advice = self._hub_trouble or f"To fetch the rest, check {CONNECTION}."
+            return f"The cached copy of {self.location} has no {wanted}. {advice}"
         return f"{self.location} has no {wanted}. It holds: {', '.join(names[:12]) or 'nothing'}."
 
     def _download(self, filename: str) -> Path:
@@ -147,19 +180,21 @@ class Source:
             huggingface_hub.hf_hub_download, self.location, filename, subfolder=self.subfolder, **self.hub_options
         )
         try:
-            return Path(download())
+            path = Path(download())
         except errors.HTTPError as error:
             if isinstance(error, errors.HfHubHTTPError) or self.hub_options.get("force_download"):
                 raise
             # The connection dropped. huggingface_hub 2 then turns to the cached copy by itself, and 1 doesn't.
-            return Path(download(local_files_only=True))
+            path = Path(download(local_files_only=True))
+        # The cache's folder is named after the commit. The other files come from it too, even if the branch moves on.
+        self.hub_options["revision"] = path.parents[len(Path(self.subfolder, filename).parts) - 1].name
+        return path
 
     def _go_offline(self, filename: str) -> None:
         """Stops asking the hub. From here on, only the cached files are read."""
         if not (self.hub_options.get("local_files_only") or huggingface_hub.constants.HF_HUB_OFFLINE):
-            warnings.warn(
-                f"The hub failed to send {filename}. Using the cached files of {self.location}.", stacklevel=3
-            )
+            failure = f"The hub failed to send {filename}. {self._hub_trouble or ''}".strip()
+            warnings.warn(f"{failure} Using the cached files of {self.location}.", stacklevel=3)
         self.hub_options["local_files_only"] = True
 
     def _is_known_absent(self, filename: str) -> bool:
@@ -200,6 +235,23 @@ def _split_off_gguf(name: str) -> tuple[str, str | None]:
     if path.is_absolute() or name.startswith(".") or len(path.parts) < 2:
         raise FileNotFoundError(f"{name} doesn't exist, and nor does its folder.")
     return "/".join(path.parts[:2]), "/".join(path.parts[2:]) or None  # a repository's own name may end in .gguf
+
+
+def _stamp(path: Path) -> object:
+    """What tells one version of a file from the next. None if there is no such file."""
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _explain_status(error: BaseException | None) -> str | None:
+    """What the hub's answer means, if it refused or failed."""
+    if not isinstance(error, errors.HfHubHTTPError) or _is_http_404(error):
+        return None
+    status, said = error.response.status_code, f" ({error.server_message})" if error.server_message else ""
+    advice = STATUS_ADVICE.get(status, "The fault is the hub's, so try again later." if status >= 500 else "")
+    return f"The hub answered {status}{said}. {advice}".strip()
 
 
 def _is_http_404(error: BaseException | None) -> bool:

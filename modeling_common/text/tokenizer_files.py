@@ -10,6 +10,7 @@ from typing import Any
 
 import tokenizers
 
+from ..files.replacing import replacing
 from ..files.source import Source
 from .gguf_tokenizer import read_gguf_tokenizer
 
@@ -30,7 +31,9 @@ _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
 
 def read_tokenizer(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """The tokenizer and its settings, in which each of `SPECIAL_TOKENS` is a string or None."""
-    backend, settings = read_gguf_tokenizer(source.gguf, overrides) if source.gguf else _read_files(source, overrides)
+    with source.held():
+        gguf = source.gguf
+        backend, settings = read_gguf_tokenizer(gguf, overrides) if gguf else _read_files(source, overrides)
     _add_tokens(backend, settings)
     return backend, settings | {name: _text(settings.get(name)) for name in SPECIAL_TOKENS}
 
@@ -80,11 +83,10 @@ def write_tokenizer(folder: Path, backend: tokenizers.Tokenizer, settings: dict[
         if Path(name).name != name:
             raise ValueError(f"The chat template name {name!r} can't be a file name.")
         files[TEMPLATE_FILE if name == "default" else f"{TEMPLATE_FOLDER}/{name}.jinja"] = template
-    for filename, content in files.items():
-        partial = folder / f"{filename}.partial"
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(content, encoding="utf-8")
-        partial.replace(folder / filename)
+    with replacing(folder, stale=[TEMPLATE_FILE, f"{TEMPLATE_FOLDER}/*.jinja"]) as staging:
+        for filename, content in files.items():
+            (staging / filename).parent.mkdir(exist_ok=True)
+            (staging / filename).write_text(content, encoding="utf-8")
 
 
 def _read_templates(source: Source, inline: Any) -> str | dict[str, str] | None:

@@ -4,6 +4,8 @@ import huggingface_hub
 import pytest
 
 from fa_models import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from fa_models.modeling_common.checkpoint import weights
+from tests import tiny
 from tests.checkpoint.folders import SINGLE, assert_same, load
 from tests.hub import GATED, TOKEN, serving
 
@@ -83,6 +85,41 @@ def test_a_hub_failure_is_named(hub, name, options, cause):
     for loader in (AutoModelForCausalLM, AutoTokenizer):
         with pytest.raises(OSError, match=cause):
             loader.from_pretrained(name, **options)
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(403, "403.*token may read"), (429, "429.*too many requests"), (503, "503.*the hub's")]
+)
+def test_a_refusal_is_named(hub, status, cause):
+    for method, options in [("GET", {}), ("HEAD", {}), ("HEAD", {"force_download": True})]:
+        hub.refusals = {method: status}
+        with pytest.raises(OSError, match=cause):
+            load("maker/model", **options)
+    with pytest.raises(OSError, match=cause):
+        AutoTokenizer.from_pretrained("maker/model")
+
+    hub.refusals = {}
+    AutoConfig.from_pretrained("maker/model")
+    hub.refusals = {"HEAD": status}
+    with pytest.warns(UserWarning, match=cause), pytest.raises(OSError, match=f"cached copy.*{cause}"):
+        load("maker/model")
+
+    hub.refusals = {}
+    load("maker/model")
+    hub.refusals = {"HEAD": status}
+    assert_same(load("maker/model"))
+
+
+def test_a_load_keeps_to_one_commit_while_the_branch_moves(hub, monkeypatch):
+    list_tensors = weights.list_tensors
+
+    def push_first(source):
+        hub.repos["maker/model"] = tiny.checkpoint("mistral")
+        return list_tensors(source)
+
+    monkeypatch.setattr(weights, "list_tensors", push_first)
+    assert_same(load("maker/model"))
+    assert_same(load("maker/model"), tiny.oracle("mistral"))
 
 
 def test_an_unreachable_hub_and_a_pickled_repository(hub, folder):
