@@ -12,12 +12,15 @@ from .modeling_common.engine.settings import GenerationConfig
 from .modeling_common.engine.stopping import StoppingCriteria, StoppingCriteriaList
 from .modeling_common.export.program import export
 from .modeling_common.text.constraints import JsonSchemaLogitsProcessor
-from .modeling_common.text.streamers import TextIteratorStreamer, TextStreamer
+from .modeling_common.text.streamers import AsyncTextIteratorStreamer, TextIteratorStreamer, TextStreamer
 from .modeling_common.text.tokenizer import AutoTokenizer
 from .phi3 import Phi3Config, Phi3ForCausalLM
 from .pipelines import pipeline
 
+LlamaTokenizer = LlamaTokenizerFast = AutoTokenizer  # the checkpoint says which rules apply
+
 __all__ = [
+    "AsyncTextIteratorStreamer",
     "AutoConfig",
     "AutoModelForCausalLM",
     "AutoTokenizer",
@@ -30,6 +33,8 @@ __all__ = [
     "JsonSchemaLogitsProcessor",
     "LlamaConfig",
     "LlamaForCausalLM",
+    "LlamaTokenizer",
+    "LlamaTokenizerFast",
     "LogitsProcessor",
     "LogitsProcessorList",
     "MistralConfig",

@@ -1,101 +1,85 @@
-"""Renders a checkpoint's chat template. A template is untrusted code, so it runs in Jinja's sandbox."""
+"""Renders a chat with a checkpoint's template, from messages, tools and documents as people write them."""
 
-import json
+import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
-import jinja2.utils
+from .sandbox import ChatTemplateError, run
+from .tool_schemas import tool_schema
 
-Chat = Sequence[Mapping[str, Any]]
-
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # servers differ in the name, and so do templates
+_IN_PLACE_OF_CONTENT = ("tool_calls", "function_call", "refusal", *_REASONING)
 # Appended to a message to find where it ends in the rendered text. The space shows whether the template trims.
 _END_MARK = "<<end of the message to continue>> "
 
 
-class ChatTemplateError(jinja2.TemplateError, ValueError):
-    """The template refused the messages or is broken. Scripts written for transformers catch `TemplateError`."""
-
-
-def render(template: str, messages: Chat, continue_final_message: bool = False, **variables: Any) -> str:
-    """The prompt for `messages`. With `continue_final_message` it ends inside the last one."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+def template_inputs(chat: Any, tools: Any, documents: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The caller's part of a template's variables, as plain dicts and lists."""
+    if isinstance(chat, str) or not isinstance(chat, Sequence) or not chat:
         raise ValueError('A chat is a list of one or more messages like {"role": "user", "content": "Hello"}.')
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ValueError(f'Message {number} must be a dict with a "role" and a "content".')
-        if message.get("content") is None and not message.get("tool_calls"):
-            raise ValueError(f'Message {number} has no "content".')
-    if not continue_final_message:
-        return _run(template, messages=messages, **variables)
+    messages = [_message(number, plain_data(message)) for number, message in enumerate(chat, 1)]
+    if tools is not None:
+        tools = [tool_schema(tool) if inspect.isroutine(tool) else tool for tool in tools]
+    inputs = plain_data({**variables, "tools": tools, "documents": documents})
+    if not all(isinstance(tool, dict) for tool in inputs["tools"] or ()):
+        raise TypeError("tools must be a list of JSON schemas, as dicts, or of Python functions.")
+    if not all(isinstance(document, dict) for document in inputs["documents"] or ()):
+        raise TypeError('documents must be a list of dicts like {"title": "...", "text": "..."}.')
+    return inputs | {"messages": messages}
 
-    *earlier, final = messages
-    if not isinstance(final.get("content"), str):
-        raise ValueError('continue_final_message needs a final message whose "content" is a string.')
-    text = _run(template, messages=[*earlier, {**final, "content": final["content"] + _END_MARK}], **variables)
+
+def plain_data(value: Any) -> Any:
+    """Dataclasses and pydantic models, such as the messages that OpenAI's client returns, become dicts."""
+    if isinstance(value, str):
+        return str.__str__(value)  # the value of an enum's member
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump()
+    if isinstance(value, Mapping):
+        return {key: plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(plain_data, value))
+    return value
+
+
+def _message(number: int, given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise ValueError(f'Message {number} must be a dict with a "role" and a "content".')
+    # A template would print None as a word, and would take `"tool_calls": None` for a call.
+    message = {key: value for key, value in given.items() if value is not None}
+    may_be_empty = "content" in given and given["role"] not in ("user", "system")
+    if "content" not in message and not (may_be_empty or any(message.get(key) for key in _IN_PLACE_OF_CONTENT)):
+        raise ValueError(f'Message {number} has no "content".')
+    for key in _REASONING:
+        if key in message:
+            return {"thinking": message[key]} | message | {"reasoning_content": message[key]}
+    return message
+
+
+def render(template: str, variables: dict[str, Any], continue_final_message: bool | str = False) -> str:
+    """The prompt. `continue_final_message` ends it inside the last message's content, or the field of that name."""
+    if not continue_final_message:
+        return run(template, variables)
+    *earlier, final = variables["messages"]
+    text = run(template, variables | {"messages": [*earlier, extended(final, _END_MARK, continue_final_message)]})
     prompt, mark, rest = text.rpartition(_END_MARK.rstrip())
     if not mark:
         raise ChatTemplateError("continue_final_message is set, but the chat template drops the final message.")
     return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
-def _run(template: str, **variables: Any) -> str:
-    try:
-        return _compile(template).render(variables)
-    except ChatTemplateError:
-        raise
-    except Exception as error:  # a template can raise whatever Python's operators can
-        raise ChatTemplateError(f"The chat template failed with {type(error).__name__}: {error}") from error
-
-
-@lru_cache(maxsize=16)
-def _compile(template: str) -> jinja2.Template:
-    # With no loader, `include`, `import` and `extends` have no file to reach.
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationBlock]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(
-        raise_exception=_refuse,
-        strftime_now=lambda format: datetime.now().strftime(format),
-        # Functions in place of the classes, whose unbound methods (`dict.clear(message)`) get past the sandbox.
-        dict=lambda *args, **items: dict(*args, **items),
-        namespace=lambda *args, **items: _Namespace(*args, **items),
-    )
-    return sandbox.from_string(template)
-
-
-class _Namespace(jinja2.utils.Namespace):
-    """Hides attributes such as `__html__`, which filters would call without asking the sandbox."""
-
-    def __getattribute__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__class__":
-            raise AttributeError(name)
-        return super().__getattribute__(name)
-
-
-class _GenerationBlock(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ChatTemplateError(f"The chat template refused the messages: {message}")
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Jinja's own `tojson` escapes HTML and sorts keys, which no model saw in training."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+def extended(message: Mapping[str, Any], text: str, field: bool | str = True) -> dict[str, Any]:
+    """The message with `text` at the end of its content, or of another field. In a list of parts, the last text's."""
+    field = field if isinstance(field, str) else "content"
+    value = message.get(field)
+    if isinstance(value, str):
+        names = [name for name in _REASONING if message.get(name) == value] if field in _REASONING else [field]
+        return {**message, **dict.fromkeys(names, value + text)}
+    parts = list(value) if isinstance(value, list | tuple) else []
+    for index, part in reversed(list(enumerate(parts))):
+        if isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            parts[index] = {**part, "text": part["text"] + text}
+            return {**message, field: parts}
+    raise ValueError(f'continue_final_message needs a final message whose "{field}" is a string or has a text part.')

@@ -1,43 +1,12 @@
 """Streamers turn the ids that `generate` hands them into text as it comes."""
 
+import asyncio
 import queue
-import re
 from typing import Any
 
 import torch
-from tokenizers.decoders import DecodeStream
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-
-
-class _Decoder:
-    """Decodes one row piece by piece, so that the pieces join to the text of a single `decode`."""
-
-    def __init__(self, tokenizer: Any, skip_special_tokens: bool) -> None:
-        self.backend = tokenizer.backend_tokenizer
-        added = self.backend.get_added_tokens_decoder()
-        self.skipped = {index for index, token in added.items() if token.special and skip_special_tokens}
-        self.stream = DecodeStream(skip_special_tokens=False)
-        self.ids: list[int] = []
-        self.ids_fed = 0
-        self.characters_out = 0
-
-    def step(self, index: int) -> str:
-        token = self.backend.id_to_token(index)
-        if token is None or index in self.skipped:
-            return ""
-        self.ids.append(index)
-        # A run of byte tokens is decoded as a whole, and one bad byte spoils those before it: wait for its end.
-        if _BYTE_TOKEN.fullmatch(token):
-            return ""
-        piece = self.stream.step(self.backend, self.ids[self.ids_fed :]) or ""
-        self.ids_fed = len(self.ids)
-        self.characters_out += len(piece)
-        return piece
-
-    def rest(self) -> str:
-        """What is still held back, such as an unfinished character."""
-        return self.backend.decode(self.ids, skip_special_tokens=False)[self.characters_out :]
+from .incremental import IncrementalDecoder
 
 
 class TextStreamer:
@@ -58,21 +27,22 @@ class TextStreamer:
 
     def _restart(self) -> None:
         self.next_tokens_are_prompt = True
-        self._decoder = _Decoder(self.tokenizer, self.skip_special_tokens)
+        self._decoder = IncrementalDecoder(self.tokenizer, (), self.skip_special_tokens)
 
     def put(self, value: torch.Tensor) -> None:
         """Takes the prompt, (1, length), and after it each new token."""
         if value.ndim > 1 and len(value) > 1:
             raise ValueError(f"{type(self).__name__} streams one row, but the batch has {len(value)}.")
         is_prompt, self.next_tokens_are_prompt = self.next_tokens_are_prompt, False
+        ids = value.flatten().tolist()
         if is_prompt and self.skip_prompt:
-            return
-        if text := "".join(self._decoder.step(index) for index in value.flatten().tolist()):
+            self._decoder = IncrementalDecoder(self.tokenizer, ids, self.skip_special_tokens)
+        elif text := self._decoder.add(ids):
             self.on_finalized_text(text)
 
     def end(self) -> None:
         """Flushes the text, and gets ready for another `generate`."""
-        text = self._decoder.rest()
+        text = self._decoder.finish()
         self._restart()
         self.on_finalized_text(text, stream_end=True)
 
@@ -80,38 +50,68 @@ class TextStreamer:
         print(text, end="\n" if stream_end else "", flush=True)
 
 
-class TextIteratorStreamer(TextStreamer):
-    """Yields the text to a reader while `generate` runs in another thread, and raises there what `generate` raises.
+_Item = str | BaseException | None  # None ends the stream
 
-    A wait of more than `timeout` seconds for the next piece raises `queue.Empty`.
-    """
+
+class _QueueStreamer(TextStreamer):
+    """Hands the text to a reader while `generate` runs in another thread, and raises there what `generate` raises."""
+
+    text_queue: Any
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if text:
+            self._send(text)
+        if stream_end:
+            self._send(None)
+
+    def fail(self, error: BaseException) -> None:
+        """`generate` calls this in place of `end` when it raises."""
+        self.on_finalized_text(self._decoder.finish())
+        self._restart()
+        self._send(error)
+
+    def _send(self, item: _Item) -> None:
+        self.text_queue.put(item)
+
+    @staticmethod
+    def _receive(item: _Item, end: type[Exception]) -> str:
+        if not isinstance(item, str):
+            raise end if item is None else item
+        return item
+
+
+class TextIteratorStreamer(_QueueStreamer):
+    """For a `for` loop. A wait of more than `timeout` seconds for the next piece raises `queue.Empty`."""
 
     def __init__(
         self, tokenizer: Any, skip_prompt: bool = False, timeout: float | None = None, **decode_options: Any
     ) -> None:
         super().__init__(tokenizer, skip_prompt, **decode_options)
         self.timeout = timeout
-        self.text_queue: queue.Queue[str | BaseException | None] = queue.Queue()  # None ends the stream
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if text:
-            self.text_queue.put(text)
-        if stream_end:
-            self.text_queue.put(None)
-
-    def fail(self, error: BaseException) -> None:
-        """`generate` calls this in place of `end` when it raises."""
-        self.on_finalized_text(self._decoder.rest())
-        self._restart()
-        self.text_queue.put(error)
+        self.text_queue = queue.Queue[_Item]()
 
     def __iter__(self) -> "TextIteratorStreamer":
         return self
 
     def __next__(self) -> str:
-        item = self.text_queue.get(timeout=self.timeout)
-        if item is None:
-            raise StopIteration
-        if isinstance(item, BaseException):
-            raise item
-        return item
+        return self._receive(self.text_queue.get(timeout=self.timeout), StopIteration)
+
+
+class AsyncTextIteratorStreamer(_QueueStreamer):
+    """For `async for`, in the event loop that made it. A wait of more than `timeout` seconds raises `TimeoutError`."""
+
+    def __init__(
+        self, tokenizer: Any, skip_prompt: bool = False, timeout: float | None = None, **decode_options: Any
+    ) -> None:
+        super().__init__(tokenizer, skip_prompt, **decode_options)
+        self.timeout, self.loop = timeout, asyncio.get_running_loop()
+        self.text_queue = asyncio.Queue[_Item]()
+
+    def _send(self, item: _Item) -> None:
+        self.loop.call_soon_threadsafe(self.text_queue.put_nowait, item)
+
+    def __aiter__(self) -> "AsyncTextIteratorStreamer":
+        return self
+
+    async def __anext__(self) -> str:
+        return self._receive(await asyncio.wait_for(self.text_queue.get(), self.timeout), StopAsyncIteration)

@@ -1,107 +1,87 @@
 """transformers' tokenizer interface, as a thin layer over `tokenizers`."""
 
 import os
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-import torch
 
 from ..files.source import Source
-from .chat_template import render
-from .tokenizer_files import SPECIAL_TOKENS, read_tokenizer, write_tokenizer
+from . import batches
+from .batches import UNLIMITED, BatchEncoding, plain, require_side
+from .chat_template import render, template_inputs
+from .control_tokens import encode_sanitized
+from .tokenizer_files import read_tokenizer, write_tokenizer
+from .vocabulary import SPECIAL_TOKENS, Vocabulary, with_added_tokens
 
-_SETTINGS = (*SPECIAL_TOKENS, "padding_side", "truncation_side", "model_max_length")
-_LOAD_OPTIONS = (*_SETTINGS, "chat_template", "legacy", "add_prefix_space")
-_UNLIMITED = int(1e30)  # what checkpoints store as `model_max_length` when they have none
+# Attributes that are read from tokenizer_config.json and saved to it, with their defaults.
+_SETTINGS: dict[str, Any] = {
+    "padding_side": "right",
+    "truncation_side": "right",
+    "model_max_length": UNLIMITED,
+    "model_input_names": ("input_ids", "attention_mask"),
+    "split_special_tokens": False,
+    "clean_up_tokenization_spaces": False,
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": False,
+    "sanitize_control_tokens": False,
+    "chat_control_tokens": None,
+    "response_template": None,
+}
+_LOAD_OPTIONS = (
+    *(*SPECIAL_TOKENS, *_SETTINGS, "extra_special_tokens", "additional_special_tokens", "chat_template"),
+    *("add_bos_token", "add_eos_token", "legacy", "add_prefix_space", "fix_mistral_regex"),
+)
+_IDLE_OPTIONS = ("use_fast", "from_slow", "use_default_system_prompt", "verbose")  # transformers 5 ignores them too
+_SPACE_TO_CLEAN = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)|(?: (') )")
 
-
-class BatchEncoding(dict[str, Any]):
-    """`input_ids` and `attention_mask`, as keys and as attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "BatchEncoding":
-        """Moves the tensors, in place."""
-        for name, value in self.items():
-            if isinstance(value, torch.Tensor):
-                self[name] = value.to(device=device, non_blocking=non_blocking)
-        return self
-
-
-class _TokenId:
-    """`pad_token_id` and its like: another view of `pad_token`, so that the two can't disagree."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name.removesuffix("_id")
-
-    def __get__(self, tokenizer: "AutoTokenizer | None", owner: type) -> Any:
-        if tokenizer is None:
-            return self
-        token = getattr(tokenizer, self.name)
-        index = None if token is None else tokenizer.backend_tokenizer.token_to_id(token)
-        if token is not None and index is None:
-            raise ValueError(f"{self.name} is {token!r}, which is not in the vocabulary.")
-        return index
-
-    def __set__(self, tokenizer: "AutoTokenizer", index: int | None) -> None:
-        token = None if index is None else tokenizer.convert_ids_to_tokens(index)
-        if index is not None and token is None:
-            raise ValueError(f"{self.name}_id can't be {index}: the vocabulary has {len(tokenizer)} tokens.")
-        setattr(tokenizer, self.name, token)
+_Row = tuple[list[int], list[tuple[int, int]]]  # ids, and where each stands in the text
 
 
-class AutoTokenizer:
+class AutoTokenizer(Vocabulary):
     """Turns text and chats into the ids that transformers gives, and back. Threads may share one."""
 
-    bos_token: str | None
-    eos_token: str | None
-    unk_token: str | None
-    pad_token: str | None
-    bos_token_id = _TokenId()
-    eos_token_id = _TokenId()
-    unk_token_id = _TokenId()
-    pad_token_id = _TokenId()
-    sep_token_id = _TokenId()
-    cls_token_id = _TokenId()
-    mask_token_id = _TokenId()
+    is_fast = True
+    model_max_length: int
+    model_input_names: list[str]
 
     def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any], name_or_path: str = "") -> None:
-        self.backend_tokenizer = backend
+        super().__init__(backend, settings)
         self.name_or_path = name_or_path
         self.chat_template: str | dict[str, str] | None = settings.get("chat_template")
-        self.padding_side: str = _side(settings.get("padding_side", "right"))
-        self.truncation_side: str = _side(settings.get("truncation_side", "right"))
-        max_length = settings.get("model_max_length") or _UNLIMITED
-        if not (isinstance(max_length, int | float) and max_length > 0):
-            raise ValueError(f"The tokenizer's model_max_length must be a number above 0, not {max_length!r}.")
-        self.model_max_length = int(min(max_length, _UNLIMITED))
-        for name in SPECIAL_TOKENS:
-            setattr(self, name, settings.get(name))
+        for name, default in _SETTINGS.items():
+            setattr(self, name, settings.get(name) or default)
+        require_side(self.padding_side)
+        require_side(self.truncation_side)
+        if not (isinstance(self.model_max_length, int | float) and self.model_max_length > 0):
+            raise ValueError(
+                f"The tokenizer's model_max_length must be a number above 0, not {self.model_max_length!r}."
+            )
+        self.model_max_length = int(min(self.model_max_length, UNLIMITED))
+        self.model_input_names = [name for name in self.model_input_names if name != "token_type_ids"]
 
     @classmethod
     def from_pretrained(cls, name_or_path: str | os.PathLike[str], **options: Any) -> "AutoTokenizer":
         """From a hub id, a folder or a GGUF file. Keywords such as `pad_token` override its settings."""
         source = Source.from_options(name_or_path, options)
-        options.pop("use_fast", None)  # there is one implementation
-        if unknown := [name for name in options if name not in _LOAD_OPTIONS]:
+        if unknown := [name for name in options if name not in (*_LOAD_OPTIONS, *_IDLE_OPTIONS)]:
             raise TypeError(f"AutoTokenizer doesn't support {', '.join(unknown)}. It takes {', '.join(_LOAD_OPTIONS)}.")
         overrides = {name: value for name, value in options.items() if value is not None}
         return cls(*read_tokenizer(source, overrides), source.name)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes files that this library and transformers both load."""
-        settings = {name: getattr(self, name) for name in _SETTINGS}
+        settings = {name: getattr(self, name) for name in _SETTINGS} | dict.fromkeys(SPECIAL_TOKENS)
+        # transformers 4 reads the list only under this name, and 5 under either.
+        settings |= self.special_tokens_map | {"additional_special_tokens": list(map(str, self.extra_special_tokens))}
         write_tokenizer(Path(folder).expanduser(), self.backend_tokenizer, settings, self.chat_template)
 
     def __call__(
         self,
         text: str | Sequence[str],
+        text_pair: None = None,
         *,
         add_special_tokens: bool = True,
         padding: bool | str = False,
@@ -109,141 +89,151 @@ class AutoTokenizer:
         pad_to_multiple_of: int | None = None,
         truncation: bool | str | None = None,
         max_length: int | None = None,
+        stride: int = 0,
+        split_special_tokens: bool | None = None,
         return_tensors: str | None = None,
         return_attention_mask: bool | None = None,
         return_token_type_ids: bool | None = None,
+        return_special_tokens_mask: bool = False,
+        return_offsets_mapping: bool = False,
+        return_overflowing_tokens: bool = False,
+        return_length: bool = False,
+        verbose: bool = True,  # there is no warning for it to silence
     ) -> BatchEncoding:
         """Encodes a string or a list of them. Tensors are (rows, length), even for one string."""
         texts = [text] if isinstance(text, str) else text
         if not isinstance(texts, Sequence) or not all(isinstance(row, str) for row in texts):
             raise TypeError("The tokenizer takes a string or a list of strings. For a chat, use apply_chat_template.")
-        if return_token_type_ids:
-            raise ValueError("return_token_type_ids is not supported: these models have no token types.")
+        if text_pair is not None or return_token_type_ids:
+            raise ValueError("text_pair and return_token_type_ids are not supported: these models have no token types.")
+        before, after = self._frame() if add_special_tokens else ([], [])
+        limit = self._length_limit(truncation, padding, max_length)
+        if (room := limit - len(before) - len(after)) < 0:
+            raise ValueError(f"max_length={limit} is too small: it leaves no room for the special tokens.")
+
+        columns: dict[str, list[Any]] = {"input_ids": []}
+        for number, (ids, offsets) in enumerate(self._encode(texts, split_special_tokens, return_offsets_mapping)):
+            if before and ids[:1] == before == [self.bos_token_id]:
+                warnings.warn(
+                    f"The text already starts with {self.bos_token}, and now has two, which harms answers. "
+                    "Encode a rendered chat with add_special_tokens=False.",
+                    stacklevel=2,
+                )
+            windows = batches.windows(len(ids), room, stride, self.truncation_side)
+            for window in windows if return_overflowing_tokens else windows[:1]:
+                row: dict[str, Any] = {"input_ids": [*before, *ids[window], *after]}
+                if return_special_tokens_mask:
+                    row["special_tokens_mask"] = [1] * len(before) + [0] * len(ids[window]) + [1] * len(after)
+                if return_offsets_mapping:
+                    row["offset_mapping"] = [(0, 0)] * len(before) + offsets[window] + [(0, 0)] * len(after)
+                if return_overflowing_tokens:
+                    row["overflow_to_sample_mapping"] = number
+                for name, value in row.items():
+                    columns.setdefault(name, []).append(value)
+        batch = self.pad(columns, padding, max_length, pad_to_multiple_of, padding_side, return_attention_mask)
+        if return_length:
+            batch["length"] = [len(ids) for ids in batch.input_ids]
+        if isinstance(text, str) and return_tensors is None and not return_overflowing_tokens:
+            return BatchEncoding({name: rows if name == "length" else rows[0] for name, rows in batch.items()})
+        return batches.as_batch(batch, return_tensors)
+
+    def _length_limit(self, truncation: bool | str | None, padding: bool | str, max_length: int | None) -> int:
         if truncation not in (None, True, False, "longest_first", "only_first", "do_not_truncate"):
             raise ValueError(f"truncation must be True or False, not {truncation!r}.")
         if truncation is None:
             truncation = max_length is not None and not padding
-        limit = self.model_max_length if max_length is None else max_length
-        rows = self._encode(
-            texts, add_special_tokens, _UNLIMITED if truncation in (False, "do_not_truncate") else limit
-        )
-        batch = self.pad(
-            {"input_ids": rows},
-            padding=padding,
-            padding_side=padding_side,
-            pad_to_multiple_of=pad_to_multiple_of,
-            max_length=max_length,
-            return_tensors=return_tensors,
-        )
-        if return_attention_mask is False:
-            del batch["attention_mask"]
-        if isinstance(text, str) and return_tensors is None:
-            return BatchEncoding({name: value[0] for name, value in batch.items()})
-        return batch
+        if truncation in (False, "do_not_truncate"):
+            return UNLIMITED
+        return self.model_max_length if max_length is None else max_length
 
-    def _encode(self, texts: Sequence[str], add_special_tokens: bool, limit: int) -> list[list[int]]:
-        # The backend's own truncation and padding are settings on an object that threads share, so they stay off.
-        backend = self.backend_tokenizer
-        room = limit - (backend.num_special_tokens_to_add(False) if add_special_tokens else 0)
-        if room < 0:
-            raise ValueError(f"max_length={limit} is too small: it leaves no room for the special tokens.")
+    def _encode(self, texts: Sequence[str], split_special_tokens: bool | None, with_offsets: bool) -> list[_Row]:
+        # The backend's own truncation, padding and splitting stay off, since threads share it.
         for text in texts:
             text.encode()  # names a lone surrogate, which `tokenizers` reports as a wrong type
-        rows = []
-        for encoding in backend.encode_batch(list(texts), add_special_tokens=False):
-            if len(encoding) > room:
-                encoding.truncate(room, direction=_side(self.truncation_side))
-            ids = backend.post_process(encoding, add_special_tokens=add_special_tokens).ids
-            if len(ids) > len(encoding) and ids[:2] == [self.bos_token_id] * 2:
-                warnings.warn(
-                    f"The text already starts with {self.bos_token}, and now has two, which harms answers. "
-                    "Encode a rendered chat with add_special_tokens=False.",
-                    stacklevel=3,
-                )
-            rows.append(ids)
-        return rows
+        backend, real_ids = self.backend_tokenizer, dict[int, int]()
+        if self.split_special_tokens if split_special_tokens is None else split_special_tokens:
+            ordinary = {index: token for index, token in self.added_tokens_decoder.items() if not token.special}
+            backend, real_ids = with_added_tokens(backend, ordinary)
+        return [
+            ([real_ids.get(i, i) for i in row.ids] if real_ids else row.ids, row.offsets if with_offsets else [])
+            for row in backend.encode_batch(list(texts), add_special_tokens=False)
+        ]
 
     def pad(
         self,
-        encoded: Mapping[str, Sequence[Sequence[int]]],
-        *,
+        encoded: Mapping[str, Any] | Sequence[Mapping[str, Any]],
         padding: bool | str = True,
-        padding_side: str | None = None,
-        pad_to_multiple_of: int | None = None,
         max_length: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        return_attention_mask: bool | None = None,
         return_tensors: str | None = None,
+        verbose: bool = True,
     ) -> BatchEncoding:
-        """Pads the rows of `encoded["input_ids"]`, and their mask, to one length."""
-        rows = encoded["input_ids"]
-        masks = encoded.get("attention_mask") or [[1] * len(row) for row in rows]
-        width = self._padded_width(rows, padding, max_length)
+        """Pads ids and their masks to one length. It takes one encoding, a batch, or a list of encodings."""
+        if not isinstance(encoded, Mapping):
+            encoded = {name: [row[name] for row in encoded] for name in encoded[0]} if encoded else {"input_ids": []}
+        if "input_ids" not in encoded:
+            raise ValueError(f"pad needs input_ids, and got {', '.join(encoded) or 'nothing'}.")
+        if return_tensors is None and len(encoded["input_ids"]) and hasattr(first := encoded["input_ids"][0], "shape"):
+            return_tensors = "pt" if hasattr(first, "numpy") else "np"
+        columns = {name: plain(value) for name, value in encoded.items()}
+        if is_single := bool(columns["input_ids"]) and isinstance(columns["input_ids"][0], int):
+            columns = {name: [value] for name, value in columns.items()}
+        rows = columns["input_ids"]
+        if "attention_mask" in self.model_input_names if return_attention_mask is None else return_attention_mask:
+            columns.setdefault("attention_mask", [[1] * len(row) for row in rows])
+        width = batches.padded_width(rows, padding, self.model_max_length if max_length is None else max_length)
         width += -width % (pad_to_multiple_of or 1)
-        left = _side(padding_side or self.padding_side) == "left"
-
-        def fill(row: Sequence[int], value: int) -> list[int]:
-            gap = [value] * (width - len(row))
-            return [*gap, *row] if left else [*row, *gap]
-
-        pad_id = self.pad_token_id if width else 0
-        if pad_id is None:
-            raise ValueError("Padding needs a pad token. Set `tokenizer.pad_token = tokenizer.eos_token`.")
-        batch = BatchEncoding(input_ids=[fill(row, pad_id) for row in rows], attention_mask=[fill(m, 0) for m in masks])
-        if return_tensors is None:
-            return batch
-        if return_tensors not in ("pt", "np"):
-            raise ValueError(f'return_tensors must be "pt", "np" or None, not {return_tensors!r}.')
-        if len({len(row) for row in batch.input_ids}) > 1:
-            raise ValueError("Rows of different lengths don't make a tensor. Pass padding=True, or truncation=True.")
-        tensors = {name: torch.tensor(value, dtype=torch.long) for name, value in batch.items()}
-        return BatchEncoding(tensors if return_tensors == "pt" else {name: t.numpy() for name, t in tensors.items()})
-
-    def _padded_width(self, rows: Sequence[Sequence[int]], padding: bool | str, max_length: int | None) -> int:
-        if padding in (None, False, "do_not_pad"):
-            return 0
-        if padding in (True, "longest"):
-            return max(map(len, rows), default=0)
-        if padding != "max_length":
-            raise ValueError(f'padding must be True, False, "longest" or "max_length", not {padding!r}.')
-        if max_length is None and self.model_max_length >= _UNLIMITED:
-            raise ValueError('padding="max_length" needs max_length: this checkpoint states none.')
-        return self.model_max_length if max_length is None else max_length
+        pad_id = self.pad_token_id if width else None
+        padded = batches.pad_columns(columns, width, padding_side or self.padding_side, pad_id)
+        batch = batches.as_batch(padded, return_tensors)
+        return BatchEncoding({name: rows[0] for name, rows in batch.items()}) if is_single else batch
 
     def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
         """The ids alone. Takes the options of a call."""
         return self(text, add_special_tokens=add_special_tokens, **options).input_ids
 
-    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
-        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens))
+    def tokenize(self, text: str, add_special_tokens: bool = False, **options: Any) -> list[str]:
+        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens, **options))
 
     def decode(
         self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
     ) -> Any:
         """The text of an id or a row of ids; for rows of ids, a list of texts.
 
-        `clean_up_tokenization_spaces` is for WordPiece vocabularies. As in transformers, it changes nothing here.
+        `clean_up_tokenization_spaces` is for WordPiece vocabularies. As in transformers, BPE ones ignore it.
         """
-        ids = _plain(token_ids)
+        ids = plain(token_ids)
         ids = [ids] if isinstance(ids, int) else list(ids)
-        if ids and isinstance(_plain(ids[0]), list | tuple):
-            return self.batch_decode(ids, skip_special_tokens)
+        if ids and isinstance(plain(ids[0]), list | tuple):
+            return self.batch_decode(ids, skip_special_tokens, clean_up_tokenization_spaces)
         try:
-            return self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+            text = self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
         except OverflowError as error:
             raise ValueError(f"Can't decode token ids from {min(ids)} to {max(ids)}: they are out of range.") from error
+        if clean_up_tokenization_spaces is None:
+            clean_up_tokenization_spaces = self.clean_up_tokenization_spaces
+        if clean_up_tokenization_spaces and (
+            not isinstance(self.backend_tokenizer.model, tokenizers.models.BPE)
+            or self.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
+        ):
+            return _SPACE_TO_CLEAN.sub(r"\1", text)
+        return text
 
     def batch_decode(
         self, sequences: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
     ) -> list[str]:
-        return [self.decode(row, skip_special_tokens) for row in sequences]
+        return [self.decode(row, skip_special_tokens, clean_up_tokenization_spaces) for row in sequences]
 
     def apply_chat_template(
         self,
         conversation: Any,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = False,
-        continue_final_message: bool = False,
+        continue_final_message: bool | str = False,
         tokenize: bool = True,
         padding: bool | str = False,
         truncation: bool = False,
@@ -251,39 +241,64 @@ class AutoTokenizer:
         return_tensors: str | None = None,
         return_dict: bool = False,
         tokenizer_kwargs: Mapping[str, Any] | None = None,
+        *,
+        sanitize_control_tokens: bool | None = None,
         **variables: Any,
     ) -> Any:
         """The prompt for a chat or a list of chats: ids, text (`tokenize=False`), or ids and mask (`return_dict`).
 
+        With `sanitize_control_tokens`, a message's text stays text: it can't end its turn or start another.
         Other keywords become variables of the template.
         """
         if add_generation_prompt and continue_final_message:
             raise ValueError("add_generation_prompt starts a message and continue_final_message extends one. Pick one.")
-        if not all(isinstance(tool, Mapping) for tool in tools or ()):
-            raise TypeError("tools must be JSON schemas, as dicts. Python functions are not supported.")
         if variables.pop("return_assistant_tokens_mask", False):
             raise ValueError("return_assistant_tokens_mask is not supported.")
+        if sanitize_control_tokens is None:
+            sanitize_control_tokens = self.sanitize_control_tokens and tokenize
         options = {"padding_side": variables.pop("padding_side", None), **(tokenizer_kwargs or {})}
-        template = self._choose_template(chat_template, tools is not None)
-        variables = self.special_tokens_map | variables
-        variables |= {"tools": tools, "documents": documents, "add_generation_prompt": add_generation_prompt}
+        if sanitize_control_tokens and not tokenize:
+            raise ValueError("sanitize_control_tokens needs tokenize=True: text can't show which tokens are real.")
+        template = self.get_chat_template(chat_template, tools)
+        trusted = self.special_tokens_map | {"add_generation_prompt": add_generation_prompt}
+        trusted |= {name: variables.pop(name) for name in self._roles if name in variables}
 
-        def prompt(chat: Any) -> str:
-            return render(template, chat, continue_final_message, **variables)
+        def to_text(inputs: dict[str, Any]) -> str:
+            return render(template, trusted | inputs, continue_final_message)
 
         batched = isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple)
-        text = [prompt(chat) for chat in conversation] if batched else prompt(conversation)
-        if not tokenize:
-            return text
-        options |= {"padding": padding, "truncation": truncation, "max_length": max_length}
-        encoded = self(text, add_special_tokens=False, return_tensors=return_tensors, **options)  # it has its BOS
+        chats = [template_inputs(c, tools, documents, variables) for c in (conversation if batched else [conversation])]
+        options |= {"padding": padding, "max_length": max_length, "return_tensors": return_tensors}
+        if sanitize_control_tokens:
+            controls, limit = self._control_tokens(template), self._length_limit(truncation, padding, max_length)
+            rows = [encode_sanitized(self.backend_tokenizer, controls, to_text, chat) for chat in chats]
+            rows = [row[batches.windows(len(row), limit, 0, self.truncation_side)[0]] for row in rows]
+            encoded = self.pad({"input_ids": rows if batched or return_tensors else rows[0]}, **options)
+        else:
+            text = [to_text(chat) for chat in chats] if batched else to_text(chats[0])
+            if not tokenize:
+                return text
+            encoded = self(text, add_special_tokens=False, truncation=truncation, **options)  # it has its BOS
         return encoded if return_dict else encoded.input_ids
 
-    def _choose_template(self, requested: str | None, has_tools: bool) -> str:
+    def _control_tokens(self, template: str) -> list[str]:
+        """The special tokens, and the added ones that mark a chat's structure: by default, those in the template."""
+        named = self.all_special_tokens
+        structure = template if self.chat_control_tokens is None else self.chat_control_tokens
+        return [
+            token.content
+            for token in self.added_tokens_decoder.values()
+            if token.special
+            or token.content in named
+            or (token.content in structure and not token.content.replace("▁", " ").isspace())
+        ]
+
+    def get_chat_template(self, chat_template: str | None = None, tools: Any = None) -> str:
+        """The template that `apply_chat_template` would use."""
         named = self.chat_template if isinstance(self.chat_template, dict) else {"default": self.chat_template}
-        if requested is not None:
-            return named.get(requested) or requested  # a name, or a template itself
-        if template := (has_tools and named.get("tool_use")) or named.get("default"):
+        if chat_template is not None:
+            return named.get(chat_template) or chat_template  # a name, or a template itself
+        if template := (tools is not None and named.get("tool_use")) or named.get("default"):
             return template
         if self.chat_template:
             raise ValueError(f"No chat template is the default. Pass chat_template=, one of {sorted(named)}.")
@@ -292,43 +307,5 @@ class AutoTokenizer:
             "Give it plain text, or use its instruction-tuned version."
         )
 
-    def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
-        """An unknown token gives `unk_token_id`."""
-        if not isinstance(tokens, str):
-            return [self.convert_tokens_to_ids(token) for token in tokens]
-        index = self.backend_tokenizer.token_to_id(tokens)
-        return self.unk_token_id if index is None else index
-
-    def convert_ids_to_tokens(self, ids: Any) -> Any:
-        ids = _plain(ids)
-        to_token = self.backend_tokenizer.id_to_token
-        return to_token(ids) if isinstance(ids, int) else [to_token(index) for index in ids]
-
-    def get_vocab(self) -> dict[str, int]:
-        return self.backend_tokenizer.get_vocab()
-
-    @property
-    def vocab_size(self) -> int:
-        """Without the added tokens, which `len` counts."""
-        return self.backend_tokenizer.get_vocab_size(with_added_tokens=False)
-
-    @property
-    def special_tokens_map(self) -> dict[str, Any]:
-        return {name: token for name in SPECIAL_TOKENS if (token := getattr(self, name)) is not None}
-
-    def __len__(self) -> int:
-        return self.backend_tokenizer.get_vocab_size()
-
     def __repr__(self) -> str:
         return f"AutoTokenizer({self.name_or_path!r}, {len(self)} tokens, {self.special_tokens_map})"
-
-
-def _plain(ids: Any) -> Any:
-    """A tensor or an array as an int or lists of them."""
-    return ids.tolist() if hasattr(ids, "tolist") else ids
-
-
-def _side(side: str) -> str:
-    if side not in ("left", "right"):
-        raise ValueError(f'padding_side and truncation_side are "left" or "right", not {side!r}.')
-    return side

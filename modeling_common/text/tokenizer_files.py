@@ -13,11 +13,12 @@ import tokenizers
 from ..files.replacing import replacing
 from ..files.source import Source
 from .gguf_tokenizer import read_gguf_tokenizer
+from .vocabulary import SPECIAL_TOKENS
 
-SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 
+_Token = str | dict | tokenizers.AddedToken
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA = {"padding_side": "left", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _GEMMA = {"padding_side": "left"} | {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
@@ -30,12 +31,19 @@ _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def read_tokenizer(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """The tokenizer and its settings, in which each of `SPECIAL_TOKENS` is a string or None."""
+    """The tokenizer and its settings, in which every special token is a string."""
     with source.held():
         gguf = source.gguf
         backend, settings = read_gguf_tokenizer(gguf, overrides) if gguf else _read_files(source, overrides)
-    _add_tokens(backend, settings)
-    return backend, settings | {name: _text(settings.get(name)) for name in SPECIAL_TOKENS}
+    extra = settings.get("extra_special_tokens") or []
+    if isinstance(extra, dict):  # tokens with roles of their own
+        settings, extra = settings | extra, []
+    extra = overrides.get("additional_special_tokens") or extra or settings.get("additional_special_tokens") or []
+    roles = [*SPECIAL_TOKENS, *(name for name in settings if name.endswith("_token"))]
+    named = {name: token for name in roles if (token := settings.get(name)) and isinstance(token, _Token)}
+    _add_tokens(backend, settings, [*named.values(), *extra])
+    texts = {name: _text(token) for name, token in named.items()}
+    return backend, settings | dict.fromkeys(SPECIAL_TOKENS) | texts | {"extra_special_tokens": list(map(_text, extra))}
 
 
 def _read_files(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
@@ -54,6 +62,8 @@ def _read_files(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.T
         settings["added_tokens_decoder"] = {index: {"content": text} for text, index in added.items()}
         settings["added_tokens_decoder"] |= {token["id"]: token for token in spec.get("added_tokens", [])}
     settings["chat_template"] = _read_templates(source, settings.get("chat_template"))
+    settings.setdefault("model_max_length", settings.get("max_len"))
+    settings |= {"add_bos_token": None, "add_eos_token": None}  # tokenizer.json decides, as in transformers 5
     settings |= overrides
 
     if tokenizer_class := _sentencepiece_class(source, spec, settings):
@@ -72,10 +82,7 @@ def _read_files(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.T
 
 
 def write_tokenizer(folder: Path, backend: tokenizers.Tokenizer, settings: dict[str, Any], templates: Any) -> None:
-    added = {
-        index: {key: getattr(token, key) for key in ("content", *_TOKEN_FLAGS)}
-        for index, token in backend.get_added_tokens_decoder().items()
-    }
+    added = {index: _fields(token) for index, token in backend.get_added_tokens_decoder().items()}
     # This class tells a reader to take tokenizer.json as it is.
     settings = settings | {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": added}
     files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
@@ -144,12 +151,8 @@ def _space_handling(tokenizer_class: str, settings: dict[str, Any]) -> dict[str,
     }
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], named: list[Any]) -> None:
     """Adds the tokens that only the settings name. For one that is in both, the settings' flags win."""
-    named = [settings[name] for name in SPECIAL_TOKENS if settings.get(name)]
-    for key in ("extra_special_tokens", "additional_special_tokens"):
-        extra = settings.get(key) or []
-        named += extra.values() if isinstance(extra, dict) else extra
     special = {_text(token) for token in named}
     listed = sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0]))
     backend.add_tokens([_added_token(token, special=token["content"] in special) for _, token in listed])
@@ -157,10 +160,16 @@ def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None
     backend.add_tokens([_added_token(token, special=True) for token in named if _text(token) not in known])
 
 
-def _added_token(token: str | dict[str, Any], special: bool) -> tokenizers.AddedToken:
+def _added_token(token: Any, special: bool) -> tokenizers.AddedToken:
+    if isinstance(token, tokenizers.AddedToken):
+        token = _fields(token) | {"special": special}
     flags = {key: token[key] for key in _TOKEN_FLAGS if key in token} if isinstance(token, dict) else {}
     return tokenizers.AddedToken(_text(token), **{"special": special} | flags)
 
 
-def _text(token: str | dict[str, Any] | None) -> str | None:
-    return token["content"] if isinstance(token, dict) else token
+def _fields(token: tokenizers.AddedToken) -> dict[str, Any]:
+    return {key: getattr(token, key) for key in ("content", *_TOKEN_FLAGS)}
+
+
+def _text(token: Any) -> str:
+    return token["content"] if isinstance(token, dict) else str(token)

@@ -108,7 +108,7 @@ def test_a_filter_calls_nothing_that_a_template_planted(folder):
         (CHAT, {"chat_template": "{% if %}"}, "TemplateSyntaxError"),
         (CHAT, {"chat_template": "nothing", "continue_final_message": True}, "drops the final message"),
         (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "Pick one"),
-        (CHAT, {"tools": [print]}, "JSON schemas"),
+        (CHAT, {"tools": ["print"]}, "JSON schemas"),
         (CHAT, {"return_assistant_tokens_mask": True}, "return_assistant_tokens_mask"),
         ("hello", {}, "list of one or more messages"),
         ([], {}, "list of one or more messages"),

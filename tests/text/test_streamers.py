@@ -1,3 +1,4 @@
+import asyncio
 import queue
 import random
 
@@ -5,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from fa_models.modeling_common.text.streamers import TextIteratorStreamer, TextStreamer
+from fa_models.modeling_common.text.streamers import AsyncTextIteratorStreamer, TextIteratorStreamer, TextStreamer
 from fa_models.modeling_common.text.tokenizer import AutoTokenizer
 
 from .vocabularies import byte_level, gemma, save, sentencepiece
@@ -26,7 +27,7 @@ def feed(streamer, prompt, ids):
 
 def pieces(tokenizer, ids, **options):
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, **options)
-    feed(streamer, [5, 6], ids)
+    feed(streamer, [], ids)
     streamer.end()
     return list(streamer)
 
@@ -65,7 +66,7 @@ def test_prints_what_transformers_prints_and_can_be_reused(tokenizer, capsys):
 
 def test_an_error_reaches_the_reader_after_the_text(tokenizer):
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=5)
-    feed(streamer, [5], tokenizer.encode("the cat", add_special_tokens=False))
+    feed(streamer, [], tokenizer.encode("the cat", add_special_tokens=False))
     streamer.fail(MemoryError("no room"))
     text = ""
     with pytest.raises(MemoryError, match="no room"):
@@ -80,3 +81,26 @@ def test_timeout_and_batches(tokenizer):
         next(streamer)
     with pytest.raises(ValueError, match="one row"):
         streamer.put(torch.ones(2, 3, dtype=torch.long))
+
+
+def test_a_skipped_prompt_is_still_the_context(tokenizer):
+    streamer, prompt = TextIteratorStreamer(tokenizer, skip_prompt=True), tokenizer.encode("the")
+    feed(streamer, prompt, tokenizer.encode("the cat")[len(prompt) :])
+    streamer.end()
+    assert "".join(streamer) == " cat"
+
+
+def test_an_event_loop_gets_the_text_the_error_and_the_timeout(tokenizer):
+    async def read():
+        streamer = AsyncTextIteratorStreamer(tokenizer, skip_prompt=True)
+        await asyncio.to_thread(feed, streamer, [], tokenizer.encode(TEXT, add_special_tokens=False))
+        await asyncio.to_thread(streamer.end)
+        assert "".join([piece async for piece in streamer]) == TEXT
+        streamer.fail(MemoryError("no room"))
+        with pytest.raises(MemoryError, match="no room"):
+            await anext(streamer)
+        streamer.timeout = 0.01
+        with pytest.raises(asyncio.TimeoutError):
+            await anext(streamer)
+
+    asyncio.run(read())

@@ -174,13 +174,14 @@ def test_files_saved_on_windows_in_an_awkward_path(tmp_path, monkeypatch):
         (lambda t: t("a", return_tensors="tf"), "'tf'"),
         (lambda t: t("a", padding="left"), "'left'"),
         (lambda t: t("a", padding_side="up"), "'up'"),
-        (lambda t: t("a", return_offsets_mapping=True), "return_offsets_mapping"),
+        (lambda t: t("a", is_split_into_words=True), "is_split_into_words"),
+        (lambda t: t("a", "b"), "text_pair"),
         (lambda t: t("a\ud83d"), "surrogate"),
         (lambda t: t(CHAT), "apply_chat_template"),
         (lambda t: t.decode([5, -100]), "-100"),
         (lambda t: setattr(t, "pad_token_id", 9999), "9999"),
         (lambda t: setattr(t, "pad_token", "[PAD]") or t("a", padding=True), r"\[PAD\].*not in the vocabulary"),
-        (lambda t: t.from_pretrained(t.name_or_path, add_eos_token=True), "add_eos_token"),
+        (lambda t: t.from_pretrained(t.name_or_path, vocab_file="v"), "vocab_file"),
     ],
 )
 def test_bad_input_is_named(folder, call, cause):
