@@ -44,8 +44,15 @@ class Stopper:
         """Whether the last token is an EOS id or completes a stop string, wherever that began."""
         if tokens[-1] in self.eos or not self.strings:
             return tokens[-1] in self.eos
-        before, after = self.tokenizer.decode(tokens[-self.tail : -1]), self.tokenizer.decode(tokens[-self.tail :])
-        unchanged = len(os.path.commonprefix((before, after)))  # noqa: RUF071  (they are no paths)
+        # SentencePiece decodes a run of byte tokens only as a whole, so a cut inside a character spoils all of it.
+        # A character has at most four bytes: of four cuts in a row, one is clean.
+        for tail in (tokens[-self.tail - more :] for more in range(4)):
+            if not (after := self.tokenizer.decode(tail)).startswith("\N{REPLACEMENT CHARACTER}"):
+                break
+        if not any(string in after for string in self.strings):
+            return False
+        earlier = (self.tokenizer.decode(tail[:-fewer]) for fewer in range(1, 5))
+        unchanged = max(len(os.path.commonprefix((before, after))) for before in earlier)  # noqa: RUF071  (no paths)
         return any(string in after[max(0, unchanged - len(string) + 1) :] for string in self.strings)
 
     def ask_criteria(self, ids: Tensor, scores: Any) -> list[bool]:
