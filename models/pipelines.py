@@ -4,9 +4,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from .auto import AutoModelForCausalLM
 from .modeling_common.files.source import HUB_OPTIONS
 from .modeling_common.support import validation
+from .modeling_common.text.chat_template import extended
+from .modeling_common.text.incremental import decode_after
 from .modeling_common.text.tokenizer import AutoTokenizer
 
 _PLACEMENT = ("device", "device_map", "dtype", "torch_dtype")
@@ -53,10 +57,16 @@ def pipeline(
 class TextGenerationPipeline:
     """Call it on a string or a chat for `[{"generated_text": ...}]`, or on a list of them for a list of those."""
 
+    task = "text-generation"
+
     def __init__(self, model: Any, tokenizer: Any, options: dict[str, Any]) -> None:
         self.model = model
         self.tokenizer = tokenizer
         self.options = options
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
 
     def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
         """Keywords that are not those of `_complete` go to `generate`."""
@@ -81,35 +91,40 @@ class TextGenerationPipeline:
         return_tensors: bool = False,
         skip_special_tokens: bool = True,
         clean_up_tokenization_spaces: bool | None = None,  # changes nothing, as in `decode`
-        continue_final_message: bool | None = None,
+        continue_final_message: bool | str | None = None,
         add_special_tokens: bool = True,
         truncation: bool = False,
         tools: Any = None,
         documents: Any = None,
+        tokenizer_encode_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[list[dict[str, Any]]]:
-        def continues(chat: Any) -> bool:
+        def continues(chat: Any) -> bool | str:
             if continue_final_message is not None:
                 return continue_final_message
             return bool(chat) and isinstance(chat[-1], Mapping) and chat[-1].get("role") == "assistant"
 
         def encode(prompt: Any) -> list[int]:
             limit = {"truncation": truncation, "max_length": options.get("max_length") if truncation else None}
+            limit |= tokenizer_encode_kwargs or {}
             if isinstance(prompt, str):
-                return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, **limit)
-            ending = {"continue_final_message" if continues(prompt) else "add_generation_prompt": True}
+                return self.tokenizer.encode(prompt, **{"add_special_tokens": add_special_tokens} | limit)
+            if getattr(self.tokenizer, "response_template", None) and not continues(prompt):
+                validation.refuse("The tokenizer's response_template", "set it to None to get the answer as text")
+            ending = {"continue_final_message": continues(prompt), "add_generation_prompt": not continues(prompt)}
             return self.tokenizer.apply_chat_template(prompt, tools, documents, return_dict=False, **ending, **limit)
 
-        def result(prompt: Any, row: list[int]) -> dict[str, Any]:
+        def result(prompt: Any, ids: list[int], row: list[int]) -> dict[str, Any]:
             if return_tensors:
                 return {"generated_token_ids": row}
-            text = self.tokenizer.decode(row[width:], skip_special_tokens=skip_special_tokens)
+            context = ids if isinstance(prompt, str) or continues(prompt) else ()  # a new message is a text of its own
+            text = decode_after(self.tokenizer, context, row[width:], skip_special_tokens)
             if not return_full_text:
                 return {"generated_text": text}
             if isinstance(prompt, str):
                 return {"generated_text": prompt + text}
             if continues(prompt):
-                return {"generated_text": [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + text}]}
+                return {"generated_text": [*prompt[:-1], extended(prompt[-1], text, continues(prompt))]}
             return {"generated_text": [*prompt, {"role": "assistant", "content": text}]}
 
         encoded = {"input_ids": [encode(prompt) for prompt in prompts]}
@@ -117,7 +132,13 @@ class TextGenerationPipeline:
         width = inputs.input_ids.shape[1]
         output = self.model.generate(**inputs.to(self.model.device), **self._with_defaults(options))
         rows = getattr(output, "sequences", output).unflatten(0, (len(prompts), -1))  # (prompts, returned, length)
-        return [[result(prompt, row) for row in group] for prompt, group in zip(prompts, rows.tolist(), strict=True)]
+        return [
+            [
+                result(prompt, ids, row) | _details(output, rows.shape, number, choice)
+                for choice, row in enumerate(rows[number].tolist())
+            ]
+            for number, (prompt, ids) in enumerate(zip(prompts, encoded["input_ids"], strict=True))
+        ]
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
         """A pipeline has defaults of its own, for what neither the caller nor the checkpoint sets."""
@@ -133,3 +154,16 @@ class TextGenerationPipeline:
             defaults["temperature"] = _DEFAULT_TEMPERATURE
         defaults = {name: value for name, value in defaults.items() if name not in chosen}
         return {"tokenizer": self.tokenizer} | options | defaults
+
+
+def _details(output: Any, shape: torch.Size, number: int, choice: int) -> dict[str, Any]:
+    """One answer's share of what `return_dict_in_generate` adds, as lists. Scores and logits are (steps, vocabulary).
+
+    Where more beams were searched than returned, no row of those is one answer's, and it gets all of its prompt's.
+    """
+    details = {}
+    for name in ("sequences_scores", "scores", "logits", "beam_indices"):
+        if (value := getattr(output, name, None)) is not None:
+            rows = (torch.stack(value, 1) if isinstance(value, tuple) else value).unflatten(0, (shape[0], -1))[number]
+            details[name] = (rows[choice] if len(rows) == shape[1] else rows).tolist()
+    return details

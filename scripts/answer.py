@@ -27,11 +27,16 @@ def encode_chat(
     )
 
 
+def is_plain_text(tokenizer: AutoTokenizer, system: str | None, raw: bool) -> bool:
+    """Whether a prompt is text to continue, and not a user's message."""
+    return raw or (tokenizer.chat_template is None and system is None)
+
+
 def encode_prompt(tokenizer: AutoTokenizer, prompt: str, system: str | None, raw: bool) -> list[int]:
     """The prompt's token ids: a user's message if there is a chat template, and otherwise text to continue."""
     if not prompt.strip():
         raise ValueError("The prompt is empty.")
-    if raw or (tokenizer.chat_template is None and system is None):
+    if is_plain_text(tokenizer, system, raw):
         return tokenizer.encode(prompt)
     return encode_chat(tokenizer, [{"role": "user", "content": prompt}], system)
 
@@ -60,11 +65,14 @@ def generate_one(model: CausalLM, tokenizer: AutoTokenizer, prompt: list[int], *
 
 
 class LiveAnswer(TextStreamer):
-    """One answer, printed as it is generated. After Ctrl-C, `text` holds what was printed."""
+    """One answer, printed as it is generated. After Ctrl-C, `text` holds what was printed.
 
-    def __init__(self, model: CausalLM, tokenizer: AutoTokenizer) -> None:
+    An answer that `continues` the prompt's text keeps a space at its start. A new message is a text of its own.
+    """
+
+    def __init__(self, model: CausalLM, tokenizer: AutoTokenizer, continues: bool = False) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.model = model
+        self.model, self.continues = model, continues
         self.stop_ids = stop_ids(model, tokenizer)
         self.text = ""
         self.times: list[float] = []  # when the prompt arrived, and then when each new token did
@@ -80,7 +88,7 @@ class LiveAnswer(TextStreamer):
         self.times.append(time.perf_counter())
         self.stopped = not self.next_tokens_are_prompt and int(value) in self.stop_ids
         if not self.stopped:
-            super().put(value)
+            super().put(value[:, :0] if self.next_tokens_are_prompt and not self.continues else value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text

@@ -15,9 +15,10 @@ from tqdm import tqdm
 from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.engine.engine import Engine
 from ..modeling_common.engine.request import Request
+from ..modeling_common.text.incremental import decode_after
 from ..modeling_common.text.tokenizer import AutoTokenizer
 from . import jsonl, options
-from .answer import answer_limit, encode_chat, encode_prompt, generate_one, stop_ids
+from .answer import answer_limit, encode_chat, encode_prompt, generate_one, is_plain_text, stop_ids
 
 
 class Job(NamedTuple):
@@ -25,6 +26,7 @@ class Job(NamedTuple):
     request: jsonl.Request
     prompt: list[int]
     limit: int  # of new tokens
+    continues: bool  # the answer goes on with the prompt's text, and is not a new message
 
 
 def answer_file(args: argparse.Namespace) -> None:
@@ -47,7 +49,7 @@ def answer_file(args: argparse.Namespace) -> None:
         with tqdm(total=total, initial=done, unit="prompt", disable=None) as progress:
             for job, generated in answers:
                 ids = list(itertools.takewhile(lambda index: index not in stops, generated))
-                text = tokenizer.decode(ids, skip_special_tokens=True)
+                text = decode_after(tokenizer, job.prompt if job.continues else (), ids, skip_special_tokens=True)
                 cut_off = len(ids) == job.limit and not any(stop in text for stop in args.stop_strings or ())
                 # Opened late, so that a run that fails at once leaves an earlier output as it was.
                 output = output or _open_output(args.output, kept_bytes, args.resume or args.overwrite)
@@ -107,9 +109,11 @@ def _job(args: argparse.Namespace, tokenizer: AutoTokenizer, context: int, line:
     try:
         if "prompt" in request:
             prompt = encode_prompt(tokenizer, request["prompt"], args.system, args.raw)
+            continues = is_plain_text(tokenizer, args.system, args.raw)
         else:
             prompt = encode_chat(tokenizer, request["messages"], args.system, request.get("tools"))
-        return Job(line, request, prompt, answer_limit(len(prompt), args.max_new_tokens, context))
+            continues = request["messages"][-1]["role"] == "assistant"
+        return Job(line, request, prompt, answer_limit(len(prompt), args.max_new_tokens, context), continues)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{args.input}, line {line}: {error}") from error
 

@@ -5,7 +5,7 @@ import io
 import sys
 
 from . import options
-from .answer import LiveAnswer, answer_limit, encode_prompt, generate_one
+from .answer import LiveAnswer, answer_limit, encode_prompt, generate_one, is_plain_text
 from .batch import answer_file
 
 
@@ -29,7 +29,7 @@ def _answer_prompt(args: argparse.Namespace) -> None:
     if not options.is_leader():
         generate_one(model, tokenizer, prompt, **decoding)
         return
-    answer = LiveAnswer(model, tokenizer)
+    answer = LiveAnswer(model, tokenizer, is_plain_text(tokenizer, args.system, args.raw))
     answer.generate(prompt, **decoding)
     print(f"[{model.attention_kernel}: {answer.speed()}]", file=sys.stderr)
 

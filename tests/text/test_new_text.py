@@ -1,0 +1,90 @@
+"""Wherever a model's tokens become text, that is done in the context of the prompt."""
+
+import io
+import json
+
+import pytest
+import torch
+import transformers
+
+import fa_models
+from fa_models.scripts.main import main
+
+from .vocabularies import save, sentencepiece
+
+QUESTION = [{"role": "user", "content": "the"}]
+UNFINISHED = [*QUESTION, {"role": "assistant", "content": "the"}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A Llama with a SentencePiece vocabulary, which writes ▁the whatever it reads."""
+    tokenizer = sentencepiece()
+    folder = save(tmp_path_factory.mktemp("model"), tokenizer, tokenizer_class="LlamaTokenizer")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=tokenizer.get_vocab_size(), **sizes))
+    model.model.embed_tokens.weight.data[:, 0] = 1
+    model.lm_head.weight.data[tokenizer.token_to_id("▁the"), 0] = 1
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def generator(folder):
+    return fa_models.pipeline(model=folder, device="cpu", do_sample=False, max_new_tokens=2)
+
+
+def test_pipeline(generator):
+    def text(prompt, **options):
+        return generator(prompt, **options)[0]["generated_text"]
+
+    assert text("a") == "a the the" and text("a", return_full_text=False) == " the the"
+    assert text(QUESTION)[-1]["content"] == "the the"
+    assert text(UNFINISHED)[-1]["content"] == "the the the"
+    in_parts = [*QUESTION, {"role": "assistant", "content": [{"type": "text", "text": "a"}]}]
+    template = {"chat_template": "{{ messages[-1].content[0].text }}"}
+    assert text(in_parts, tokenizer_encode_kwargs=template)[-1]["content"] == [{"type": "text", "text": "a the the"}]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"output_scores": True, "output_logits": True},
+        {"output_scores": True, "num_beams": 2, "num_return_sequences": 2},
+    ],
+)
+def test_pipeline_returns_the_scores_that_transformers_does(folder, generator, options):
+    theirs = transformers.pipeline("text-generation", str(folder), device="cpu", do_sample=False, max_new_tokens=2)
+    assert (generator.task, generator.device) == (theirs.task, theirs.device)
+    ours, expected = (each("a", return_dict_in_generate=True, **options) for each in (generator, theirs))
+    for record, other in zip(ours, expected, strict=True):
+        assert record.keys() == other.keys() > {"scores"}
+        for name in record.keys() - {"generated_text"}:
+            torch.testing.assert_close(torch.tensor(record[name]), torch.tensor(other[name]))
+
+
+def test_commands(folder, tmp_path, capsys, monkeypatch):
+    def output(command, *flags):
+        assert not main([command, str(folder), "--max-new-tokens", "2", *map(str, flags)])
+        return capsys.readouterr().out
+
+    assert (output("generate", "--raw", "a"), output("generate", "a")) == (" the the\n", "the the\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+    assert output("chat").startswith("the the\n")
+    lines = [{"prompt": "a"}, {"messages": QUESTION}, {"messages": UNFINISHED}]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    output("generate", "--raw", "--input", tmp_path / "in", "--output", tmp_path / "out", "--batch-size", 1)
+    answers = [json.loads(line)["answer"] for line in (tmp_path / "out").read_text().splitlines()]
+    assert answers == [" the the", "the the", " the the"]
+
+
+@pytest.mark.parametrize("stop", ["\n", "語\n", "本語\n"])
+def test_a_stop_string_is_found_in_a_run_of_byte_tokens_but_not_in_the_prompt(generator, stop):
+    prompt, whole = (generator.tokenizer.encode(text) for text in ("a\n", "a\n🦙日本語\n日本語"))
+
+    def script(ids, scores):
+        return scores.index_fill(1, torch.tensor(whole[ids.shape[1]]), 1e4)
+
+    options = {"logits_processor": [script], "max_new_tokens": len(whole) - len(prompt)}
+    assert generator("a\n", stop_sequence=stop, **options)[0]["generated_text"] == "a\n🦙日本語\n"
