@@ -60,7 +60,7 @@ setup(
             *("pytest", "pytest-xdist", "build", "ruff", "mypy", "types-tqdm", "import-linter"),
             *("transformers>=5", "peft", "torchao", "einops", "triton; sys_platform == 'linux'"),
             *(*SERVE, "types-psutil", "openai", "jsonschema", "lm-eval[api]"),
-            *("gguf", "sentencepiece"),
+            *("gguf", "sentencepiece", "trl>=1.20"),
         ],
     },
     entry_points={"console_scripts": ["fa-models = fa_models.scripts.main:main"]},

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import loading, saving
+from .checkpoint import adapters, loading, saving
 from .config import ModelConfig
 from .engine.settings import GenerationConfig
+from .files.source import Source
 from .generation.generate import generate, prepare_inputs_for_generation
 from .generation.generate_batch import generate_batch
 from .padded.cache import DynamicCache, StaticCache, require_cache
@@ -22,7 +23,6 @@ from .padded.outputs import CausalLMOutput
 from .step.declarations import replayable
 from .support import aliases, validation
 from .training.trainable import Trainable
-from .training.vocabulary import note_vocabulary
 from .weights import memory_footprint
 
 __all__ = ["CausalLM", "replayable"]
@@ -126,6 +126,16 @@ class CausalLM(Trainable):
         """A model with random weights."""
         return loading.from_config(cls, config, options)
 
+    def load_adapter(
+        self, peft_model_id: str | os.PathLike[str], adapter_name: str | None = None, **options: Any
+    ) -> None:
+        """Applies a LoRA that peft saved, unmerged. A model takes one, so `adapter_name` changes nothing."""
+        source = Source.from_options(peft_model_id, options)
+        for name, value in options.items():
+            if value not in (None, False):
+                validation.refuse(f"load_adapter's {name}", "use peft.PeftModel.from_pretrained")
+        adapters.load_adapter(self, source)
+
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB", safe_serialization: bool = True
     ) -> None:
@@ -142,9 +152,9 @@ class CausalLM(Trainable):
     def get_decoder(self) -> "Headless":
         return self.base_model
 
-    def set_input_embeddings(self, embeddings: nn.Embedding) -> None:
+    def set_input_embeddings(self, embeddings: nn.Module) -> None:
         self.model.embed_tokens = embeddings
-        note_vocabulary(self)
+        self.config.vocab_size = getattr(embeddings, "num_embeddings", self.config.vocab_size)
 
     def set_output_embeddings(self, head: Any) -> None:
         self.lm_head = head

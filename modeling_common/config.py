@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from .files.adapter import base_of
 from .files.source import Source, read_json
 from .rope import frequencies
 from .support import aliases, validation
@@ -230,6 +231,8 @@ def read_config(
 
 def config_in(source: Source, model_type: str | None) -> dict[str, Any]:
     values = source.read_json("config.json")
+    if values is None and (base := base_of(source)):
+        source, values = base, base.read_json("config.json")
     if values is None:
         raise FileNotFoundError(source.explain_missing("config.json"))
     # GGUF stores a Mistral as a Llama, without its window. Only the caller can tell the two apart.

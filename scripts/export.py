@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from ..auto import AutoConfig, AutoModelForCausalLM
+from ..auto import AutoConfig
 from ..modeling_common.export import formats
 from ..modeling_common.export.program import ModelWithCache, check_lengths
 from ..modeling_common.export.verification import verify
@@ -25,9 +25,7 @@ def run(args: argparse.Namespace) -> None:
     check_lengths(AutoConfig.from_pretrained(args.model), args.max_cache_len, args.max_chunk_len)
 
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".exporting-") as staging:
-        model = AutoModelForCausalLM.from_pretrained(
-            args.model, dtype=dtype, device="cpu", **options.config_overrides(args)
-        )
+        model = options.load_checkpoint(args, dtype=dtype, device="cpu")
         module = ModelWithCache(model, args.max_cache_len, args.max_chunk_len, args.rope_table, args.quantize)
         if module.rope_threshold is not None:
             _say(

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from ..auto import AutoConfig, AutoModelForCausalLM
 from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.engine.settings import Settings
+from ..modeling_common.files.adapter import base_of
+from ..modeling_common.files.source import ADAPTER_FILE, Source
 from ..modeling_common.text.constraints import JsonSchemaLogitsProcessor
 from ..modeling_common.text.tokenizer import AutoTokenizer
 
@@ -39,13 +41,30 @@ def from_leader(args: argparse.Namespace, read: Callable[[], Value]) -> Value:
 
 
 def load_tokenizer(args: argparse.Namespace) -> AutoTokenizer:
-    return AutoTokenizer.from_pretrained(args.tokenizer or args.model)
+    """An adapter's folder holds a tokenizer if its training changed that. Otherwise its model's serves."""
+    if args.tokenizer:
+        return AutoTokenizer.from_pretrained(args.tokenizer)
+    if args.adapter and _has_tokenizer(Source(args.adapter)):
+        return AutoTokenizer.from_pretrained(args.adapter)
+    base = base_of(source := Source(args.model))
+    return AutoTokenizer.from_pretrained(args.model if base is None or _has_tokenizer(source) else base.name)
+
+
+def _has_tokenizer(adapter: Source) -> bool:
+    return bool(adapter.find(ADAPTER_FILE) and adapter.find("tokenizer_config.json"))
+
+
+def load_checkpoint(args: argparse.Namespace, **options: Any) -> CausalLM:
+    model = AutoModelForCausalLM.from_pretrained(args.model, **options, **config_overrides(args))
+    if args.adapter:
+        model.load_adapter(args.adapter)
+    return model
 
 
 def load_model(args: argparse.Namespace) -> CausalLM:
     options = {"attn_implementation": args.attn, "dtype": args.dtype, "device": args.device, "quantize": args.quantize}
     tp_plan = "auto" if is_split() else None
-    return AutoModelForCausalLM.from_pretrained(args.model, tp_plan=tp_plan, **options, **config_overrides(args))
+    return load_checkpoint(args, tp_plan=tp_plan, **options)
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from ..backends.selection import choose_backend
 from ..config import ModelConfig, config_in
 from ..engine.settings import GenerationConfig
+from ..files.adapter import model_and_adapter
 from ..files.gguf_file import FLOATS
 from ..files.source import Source
 from ..layers import Embedding, Linear
@@ -17,6 +18,7 @@ from ..step.model import LanguageModel
 from ..support import aliases, validation
 from ..weights import is_quantized
 from . import quantizing, weights
+from .adapters import load_adapter
 
 Model = TypeVar("Model", bound=LanguageModel)
 
@@ -37,7 +39,7 @@ def from_pretrained(
         config = model_class.config_class.from_pretrained(config)
     implementation = implementation or getattr(config, "_attn_implementation", None)
     quantizing.check_choice(quantize := options.pop("quantize", None))
-    with Source.from_options(name_or_path, options).held() as source:
+    with model_and_adapter(Source.from_options(name_or_path, options)) as (source, adapter):
         values = config_in(source, model_class.config_class.model_type) if config is None else config.to_dict()
         config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
         model = skeleton(model_class, config)
@@ -67,7 +69,16 @@ def from_pretrained(
             weights.read_weights(model, stored, formats, device, dtype, splitter.split(model) if splitter else None)
     model.set_attn_implementation(implementation)
     # A gradient for the norms alone would keep every quantised layer off its kernel.
-    return model.eval().requires_grad_(splitter is None and not is_quantized(model))
+    model.eval().requires_grad_(splitter is None and not is_quantized(model))
+    if adapter is source:
+        warnings.warn(
+            f"{source.name} holds whole weights and an adapter, which is applied to them as in transformers. "
+            "If it is already merged into them, delete adapter_config.json.",
+            stacklevel=3,
+        )
+    if adapter:
+        load_adapter(model, adapter)
+    return model
 
 
 def from_config(model_class: type[Model], config: ModelConfig, options: dict[str, Any]) -> Model:

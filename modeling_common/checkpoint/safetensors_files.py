@@ -1,7 +1,6 @@
 """The tensors of a checkpoint's safetensors files."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,9 +8,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from ..files.gguf_file import refuse_lfs_pointer
-from ..files.source import ADAPTER_FILE, Source
+from ..files.source import Source
 from ..weights import FORMATS
 from .stored import Stored
 
@@ -32,12 +32,13 @@ def list_tensors(source: Source) -> dict[str, Stored]:
                     raise ValueError(f"The tensor {name} is stored twice, in {paths[name]} and {path}.")
                 if not STRAY.search(key):
                     stored[name], paths[name] = _describe(path, key, file.get_slice(key), formats.get(key)), path
-    if source.find(ADAPTER_FILE):
-        warnings.warn(
-            f"{source.name} also holds a peft adapter, which is not applied. Use peft.PeftModel.from_pretrained.",
-            stacklevel=4,
-        )
     return stored
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Copies of all of them, which don't depend on the file afterwards."""
+    with _open(path) as file:
+        return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118  (not a dictionary)
 
 
 def _describe(path: Path, key: str, view: Any, format_name: str | None) -> Stored:

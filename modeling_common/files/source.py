@@ -21,7 +21,7 @@ HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_down
 CONNECTION = "the connection, HF_HUB_OFFLINE and local_files_only"
 ADAPTER_FILE = "adapter_config.json"
 OTHER_FORMATS = {
-    ADAPTER_FILE: "It holds only a peft adapter: load its base model, then peft.PeftModel.from_pretrained.",
+    ADAPTER_FILE: "It holds only a peft adapter, whose base_model_name_or_path names the model.",
     "model-*-of-*.safetensors": "It has shards, so download the whole checkpoint again, its JSON files included.",
     "pytorch_model*.bin": (
         "It has pickled .bin weights, which can run code and are never read. "
@@ -213,7 +213,7 @@ class Source:
 
     def _cached_file(self) -> Path | None:
         """A cached file of this checkpoint, if it has been fetched before."""
-        filenames = [self.gguf_filename] if self.gguf_filename else ["config.json", "tokenizer.json"]
+        filenames = [self.gguf_filename] if self.gguf_filename else ["config.json", "tokenizer.json", ADAPTER_FILE]
         paths = (self._look_in_cache(filename) for filename in filenames)
         return next((Path(path) for path in paths if isinstance(path, str)), None)
 

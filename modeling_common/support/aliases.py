@@ -23,7 +23,7 @@ REFUSED_AT_LOAD = {
     "output_loading_info": "a missing or unexpected tensor is an error here",
     "use_kernels": "this library brings its own kernels",
     "proxies": "set HTTPS_PROXY",
-    "adapter_kwargs": "load the base model, and pass them to load_adapter",
+    "adapter_kwargs": "load the base model, and call load_adapter",
     **dict.fromkeys(("variant", "key_mapping", "from_tf", "from_flax"), "load it in transformers, and save it again"),
 }
 WITHOUT_EFFECT_AT_LOAD = (

@@ -43,7 +43,7 @@ def note_vocabulary(model: LanguageModel) -> None:
     embedding = model.model.embed_tokens
     model.config.vocab_size = embedding.num_embeddings = len(embedding.weight)
     model.lm_head.out_features = len(model.lm_head.weight)
-    if (embedding.padding_idx or 0) >= embedding.num_embeddings:
+    if (getattr(embedding, "padding_idx", None) or 0) >= embedding.num_embeddings:
         embedding.padding_idx = None
     model.release_graph()
 

@@ -20,6 +20,7 @@ def user_path(text: str) -> Path:
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub id, a checkpoint folder, a GGUF file, or OWNER/REPO/FILE.gguf on the hub")
+    add("--adapter", metavar="NAME", help="a LoRA adapter that peft saved, as a hub id or a folder")
     add("--sliding-window", type=positive_int, metavar="N", help="the window that a Mistral's GGUF file lacks")
 
 

@@ -8,6 +8,8 @@ from fa_models.modeling_common.checkpoint import weights
 from tests import tiny
 from tests.checkpoint.folders import SINGLE, assert_same, load
 from tests.hub import GATED, TOKEN, serving
+from tests.integrations.checks import assert_generates_as, load_in_transformers
+from tests.integrations.loras import trained_lora
 
 
 @pytest.fixture
@@ -152,3 +154,14 @@ def test_a_gguf_file_is_the_only_download_and_then_loads_offline(hub, tmp_path):
         load("maker/model:Q4_K_M")
     hub.is_down = True
     assert_same(load(f"maker/model.gguf/{first}"), original("llama"))
+
+
+def test_an_adapter_and_its_base_model_come_from_the_hub_and_then_from_the_cache(hub, tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    theirs = trained_lora(load_in_transformers())
+    theirs.peft_config["default"].base_model_name_or_path = "maker/model"
+    theirs.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    hub.repos["maker/adapter"] = tmp_path / "adapter"
+    assert_generates_as(load("maker/adapter"), theirs)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_generates_as(load("maker/adapter"), theirs)

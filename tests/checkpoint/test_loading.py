@@ -60,12 +60,6 @@ def test_consolidated_weights_are_never_opened(folder, sharded):
         assert_same(load(path))
 
 
-def test_an_adapter_beside_the_weights_is_not_skipped_silently(folder):
-    (folder / "adapter_config.json").write_text("{}")
-    with pytest.warns(UserWarning, match="adapter.*not applied"):
-        assert_same(load(folder))
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_in_an_awkward_path(sharded, tmp_path, monkeypatch, encoding):
     edit_json(sharded / "generation_config.json", stop_strings=["fin de l'été"])
@@ -113,7 +107,6 @@ def test_a_tensor_that_does_not_fit_is_named(folder, change, cause):
         (SINGLE, "pytorch_model-00001-of-00002.bin", "pickled .bin.*save_pretrained"),
         (SINGLE, "consolidated.safetensors", "consolidated.*Hugging Face conversion"),
         ("*", "model.Q4_K_M.gguf", "GGUF.*gguf_file=: model.Q4_K_M.gguf"),
-        ("*", "adapter_config.json", "adapter.*base model"),
         ("*", "notes.txt", "no config.json. It holds: notes.txt"),
     ],
 )

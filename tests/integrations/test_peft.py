@@ -9,7 +9,9 @@ from fa_models import AutoModelForCausalLM, Engine
 from tests import tiny
 from tests.doubles import cuda_graph as graph_double
 from tests.integrations.checks import IDS, assert_generates_as, load, load_in_transformers
+from tests.integrations.loras import OPTIONS, trained_lora
 from tests.step import watching
+from tests.training.checks import assert_same_gradients
 
 peft = pytest.importorskip("peft")
 
@@ -105,3 +107,42 @@ def test_prefix_tuning_is_refused():
         model(input_ids=IDS)
     with pytest.raises(ValueError, match="prefix tuning"):
         model.generate(input_ids=IDS, max_new_tokens=2)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "options",
+    [*OPTIONS.values(), {"init_lora_weights": "olora"}, {"target_parameters": ["mlp.up_proj.weight"]}],
+    ids=[*OPTIONS, "olora", "parameters"],
+)
+def test_each_option_trains_and_generates_as_with_transformers(options):
+    model, theirs = (trained_lora(base, **options) for base in (load("gemma2"), load_in_transformers("gemma2")))
+    assert_same_gradients(model, theirs, input_ids=IDS, labels=IDS)
+    assert_generates_as(model, theirs)
+
+
+def test_a_saved_adapter_names_its_base_model_and_brings_new_tokens(tmp_path):
+    base = load()
+    base.resize_token_embeddings(130)
+    model = trained_lora(base)
+    with pytest.warns(UserWarning, match="has been resized"):
+        model.save_pretrained(tmp_path)
+    assert peft.PeftConfig.from_pretrained(tmp_path).base_model_name_or_path == str(tiny.checkpoint("llama"))
+    assert_generates_as(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
+def test_activated_lora_trains_and_is_refused_where_it_would_be_wrong():
+    model = trained_lora(load(), alora_invocation_tokens=IDS[0, 5:7].tolist())
+    theirs = trained_lora(load_in_transformers(), alora_invocation_tokens=IDS[0, 5:7].tolist())
+    assert_same_gradients(model, theirs, input_ids=IDS, labels=IDS)
+    model.gradient_checkpointing_enable()
+    with pytest.raises(ValueError, match="alora_invocation_tokens with gradient checkpointing"):
+        model.train()(input_ids=IDS)
+    with pytest.raises(ValueError, match="alora_invocation_tokens with a cache"):
+        model.eval().generate(input_ids=IDS, max_new_tokens=2)
+
+
+def test_replicated_layers_are_refused():
+    model = trained_lora(load(), layer_replication=[(0, 2), (1, 2)])
+    with pytest.raises(ValueError, match="layer_replication"):
+        model(input_ids=IDS)

@@ -3,6 +3,8 @@ import json
 import re
 
 import pytest
+import torch
+import transformers
 
 from .messages import system, user
 
@@ -78,3 +80,23 @@ def test_help(command, name):
     assert name in command("--help")[1]
     status, out, _ = command(name, "--help")
     assert status == 0 and "--temperature" in out
+
+
+def test_an_adapter_as_the_model_or_as_a_flag_with_its_own_tokenizer(command, checkpoint, tmp_path):
+    peft, (adapter, merged) = pytest.importorskip("peft"), (tmp_path / "adapter", tmp_path / "merged")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    config = peft.LoraConfig(target_modules=["v_proj"], lora_alpha=400, init_lora_weights=False)
+    torch.manual_seed(0)
+    theirs = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(checkpoint), config)
+    theirs.save_pretrained(adapter)
+    theirs.merge_and_unload().save_pretrained(merged)
+
+    def answer(*model):
+        return command("generate", *model, "the cat", *SHORT)[1]
+
+    plain = answer(merged, "--tokenizer", checkpoint)
+    assert answer(adapter) == answer(checkpoint, "--adapter", adapter) == plain != answer(checkpoint)
+    tokenizer.chat_template = "a b"
+    tokenizer.save_pretrained(adapter)
+    templated = answer(merged, "--tokenizer", adapter)
+    assert answer(adapter) == answer(checkpoint, "--adapter", adapter) == templated != plain
