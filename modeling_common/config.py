@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from .files.adapter import base_of
+from .files.replacing import replacing
 from .files.source import Source, read_json
 from .rope import frequencies
 from .support import aliases, validation
@@ -174,6 +175,10 @@ class ModelConfig:
     def from_pretrained(cls: type[Config], name_or_path: str | os.PathLike[str], **options: Any) -> Config:
         """From a hub id, a folder, a JSON file or a GGUF file. Keywords that don't locate it override its fields."""
         return cls.from_dict(read_config(name_or_path, options, cls.model_type), **options)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        with replacing(Path(folder).expanduser()) as staging:
+            (staging / "config.json").write_text(self.to_json_string())
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, in the spelling that transformers 4.x and 5.x both read."""
