@@ -2,82 +2,93 @@
 
 import argparse
 import collections
+import functools
 import itertools
-import os
 import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from ..modeling_common.causal_lm import CausalLM
 from ..modeling_common.engine.engine import Engine
 from ..modeling_common.engine.request import Request
+from ..modeling_common.files.source import Source
 from ..modeling_common.text.incremental import decode_after
 from ..modeling_common.text.tokenizer import AutoTokenizer
-from . import jsonl, options
+from . import options, prompt_file, provenance
 from .answer import answer_limit, encode_chat, encode_prompt, generate_one, is_plain_text, stop_ids
+from .answer_file import AnswerFile
+from .prompt_file import PromptFile, read_prompts
 
 
 class Job(NamedTuple):
     line: int
-    request: jsonl.Request
+    request: prompt_file.Request
     prompt: list[int]
     limit: int  # of new tokens
     continues: bool  # the answer goes on with the prompt's text, and is not a new message
 
 
-def answer_file(args: argparse.Namespace) -> None:
-    # Whatever can be refused is refused before the weights load and before the output is touched.
+def answer_many(args: argparse.Namespace) -> None:
+    # Whatever can be refused is refused before the weights load and before an earlier output is changed.
     decoding = options.sampling_options(args)
-    jobs, total, kept_bytes = options.from_leader(args, lambda: _read_jobs(args))
-    if not jobs:
-        return
-    tokenizer = options.load_tokenizer(args)
-    decoding |= options.schema_options(args, tokenizer)
-    model = options.load_model(args)
-    answers = _answer_all(model, tokenizer, jobs, args.batch_size, decoding)
-    if not options.is_leader():
-        collections.deque(answers, maxlen=0)  # it takes part in every step, and writes nothing
-        return
+    with ExitStack() as stack:
+        if options.is_leader():
+            prompts = read_prompts(args.input)
+            _check_output(args)
+            output = stack.enter_context(AnswerFile.own(args.output))
+        with Source(args.model).held():  # so the weights that answer are those that the settings record
+            tokenizer = options.load_tokenizer(args)
+            settings = functools.cache(lambda: provenance.settings_of(args, tokenizer))
+            if not (jobs := options.from_leader(args, lambda: _open_jobs(args, tokenizer, prompts, output, settings))):
+                return
+            decoding |= options.schema_options(args, tokenizer)
+            model = options.load_model(args)
+            origin = {"model": args.model, "settings": settings()} if options.is_leader() else {}
+        answers = _answer_all(model, tokenizer, jobs, args.batch_size, decoding)
+        if not options.is_leader():
+            collections.deque(answers, maxlen=0)  # it takes part in every step, and writes nothing
+            return
 
-    output, done, tokens, start = None, total - len(jobs), 0, time.perf_counter()
-    stops = stop_ids(model, tokenizer)
-    try:
-        with tqdm(total=total, initial=done, unit="prompt", disable=None) as progress:
-            for job, generated in answers:
-                ids = list(itertools.takewhile(lambda index: index not in stops, generated))
-                text = decode_after(tokenizer, job.prompt if job.continues else (), ids, skip_special_tokens=True)
-                cut_off = len(ids) == job.limit and not any(stop in text for stop in args.stop_strings or ())
-                # Opened late, so that a run that fails at once leaves an earlier output as it was.
-                output = output or _open_output(args.output, kept_bytes, args.resume or args.overwrite)
-                output.write(jsonl.format_answer(job.line, job.request, text, "length" if cut_off else "stop"))
-                output.flush()
-                done, tokens = done + 1, tokens + len(ids)
-                progress.update()
-    finally:
-        if output is not None:
-            output.close()
-            if done < total:
+        total, tokens, start = len(prompts.requests), 0, time.perf_counter()
+        stops = stop_ids(model, tokenizer)
+        try:
+            with tqdm(total=total, initial=len(output.answered), unit="prompt", disable=None) as progress:
+                for job, generated in answers:
+                    ids = list(itertools.takewhile(lambda index: index not in stops, generated))
+                    text = decode_after(tokenizer, job.prompt if job.continues else (), ids, skip_special_tokens=True)
+                    cut_off = len(ids) == job.limit and not any(stop in text for stop in args.stop_strings or ())
+                    reason = "length" if cut_off else "stop"
+                    output.add(job.line, job.request, answer=text, finish_reason=reason, **origin)
+                    tokens += len(ids)
+                    progress.update()
+        finally:
+            if 0 < (done := len(output.answered)) < total:
                 print(f"[{done} of {total} answers are in {args.output}; --resume adds the rest]", file=sys.stderr)
     rate = tokens / (time.perf_counter() - start)
     print(f"[{model.attention_kernel}: {len(jobs)} answers, {tokens} tokens, {rate:.1f} tokens/s]", file=sys.stderr)
 
 
-def _read_jobs(args: argparse.Namespace) -> tuple[list[Job], int, int]:
-    """The lines that have no answer yet, how many lines there are, and how many bytes of the output to keep."""
-    requests = jsonl.read_requests(args.input)
-    _check_output(args)
-    resuming = args.resume and args.output.exists()
-    answered, kept_bytes = jsonl.read_answered(args.output, requests) if resuming else (set(), 0)
-    if len(answered) == len(requests):
-        print(f"[{args.output} already has all {len(requests)} answers]", file=sys.stderr)
-        return [], len(requests), kept_bytes
-    tokenizer, context = options.load_tokenizer(args), options.context_length(args)
-    jobs = [_job(args, tokenizer, context, line, request) for line, request in requests.items() if line not in answered]
-    return jobs, len(requests), kept_bytes
+def _open_jobs(
+    args: argparse.Namespace,
+    tokenizer: AutoTokenizer,
+    prompts: PromptFile,
+    output: AnswerFile,
+    settings: Callable[[], dict[str, Any]],
+) -> list[Job]:
+    """The lines that have no answer yet."""
+    if args.resume:
+        output.resume(prompts.requests)
+        output.require_same(settings)
+    elif args.output.stat().st_size and not args.overwrite:
+        raise FileExistsError(f"{args.output} exists. Add --resume to continue it, or --overwrite to replace it.")
+    if not (missing := [line for line in prompts.requests if line not in output.answered]):
+        print(f"[{args.output} already has all {len(prompts.requests)} answers]", file=sys.stderr)
+    context = options.context_length(args)
+    return [_job(args, tokenizer, context, prompts, line) for line in missing]
 
 
 def _check_output(args: argparse.Namespace) -> None:
@@ -89,23 +100,10 @@ def _check_output(args: argparse.Namespace) -> None:
             raise ValueError(f"--output must be a file, and {output} is not.")
         if output.samefile(args.input):
             raise ValueError("--input and --output are the same file.")
-        if not (args.resume or args.overwrite):
-            raise FileExistsError(f"{output} exists. Add --resume to continue it, or --overwrite to replace it.")
-    if not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise PermissionError(f"There is no permission to write {output}.")
 
 
-def _open_output(path: Path, kept_bytes: int, may_exist: bool) -> BinaryIO:
-    output = path.open("a+b" if may_exist else "xb")
-    output.truncate(kept_bytes)
-    if kept_bytes:
-        output.seek(kept_bytes - 1)
-        if output.read(1) != b"\n":
-            output.write(b"\n")
-    return output
-
-
-def _job(args: argparse.Namespace, tokenizer: AutoTokenizer, context: int, line: int, request: jsonl.Request) -> Job:
+def _job(args: argparse.Namespace, tokenizer: AutoTokenizer, context: int, prompts: PromptFile, line: int) -> Job:
+    request = prompts.requests[line]
     try:
         if "prompt" in request:
             prompt = encode_prompt(tokenizer, request["prompt"], args.system, args.raw)
@@ -115,7 +113,7 @@ def _job(args: argparse.Namespace, tokenizer: AutoTokenizer, context: int, line:
             continues = request["messages"][-1]["role"] == "assistant"
         return Job(line, request, prompt, answer_limit(len(prompt), args.max_new_tokens, context), continues)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{args.input}, line {line}: {error}") from error
+        raise ValueError(f"{prompts.place(line)}: {error}") from error
 
 
 def _answer_all(

@@ -14,6 +14,7 @@ from . import flags, options
 from .answer import LiveAnswer, answer_limit, encode_chat
 
 _FENCE = '"""'
+_COMMAND = re.compile(r"/[a-z?][\w?-]*(\s|$)")  # a path goes on with another slash or a dot
 
 
 def run(args: argparse.Namespace) -> None:
@@ -34,16 +35,18 @@ def run(args: argparse.Namespace) -> None:
     _note(f"{args.model} on {conversation.model.attention_kernel}; /help lists the commands")
     while True:
         try:
-            message = _read_message()
-            command = message.strip()
+            line = _read_line(">>> ")
+            command = line.strip().lower()
             if command in ("/exit", "/quit"):
                 return
             if command == "/reset":
                 conversation.messages.clear()
                 _note("the conversation starts again")
-            elif re.fullmatch(r"/[a-z?]+", command):
+            elif _COMMAND.match(command):
+                if command not in ("/help", "/?"):
+                    _note(f"{line.strip()} is not a command; to send it as a message, put {_FENCE} around it")
                 print((flags.chat.__doc__ or "").partition("\n\n")[2], file=sys.stderr)
-            elif command:
+            elif (message := _read_rest(line)).strip():
                 conversation.reply(message)
         except KeyboardInterrupt:
             print()
@@ -104,14 +107,17 @@ class Conversation:
         return prompt
 
 
-def _read_message() -> str:
-    interactive = sys.stdin.isatty()
-    text = input(">>> " if interactive else "")
+def _read_line(prompt: str) -> str:
+    return input(prompt if sys.stdin.isatty() else "")
+
+
+def _read_rest(text: str) -> str:
+    """The message that begins with this line."""
     if not text.startswith(_FENCE):
         return text
     text = text.removeprefix(_FENCE)
     while not text.endswith(_FENCE):
-        text += "\n" + input("... " if interactive else "")
+        text += "\n" + _read_line("... ")
     return text.removesuffix(_FENCE).strip("\n")
 
 

@@ -23,7 +23,7 @@ def list_tensors(source: Source) -> dict[str, Stored]:
     """By the model's names for them. It reads only the files' headers."""
     stored: dict[str, Stored] = {}
     paths: dict[str, Path] = {}
-    for path in _find_files(source):
+    for path in find_files(source):
         with _open(path) as file:
             formats = file.metadata() or {}
             for key in file.keys():  # noqa: SIM118  (not a dictionary)
@@ -69,7 +69,7 @@ def _open_view(path: Path, key: str) -> Iterator[Any]:
         yield file.get_slice(key)
 
 
-def _find_files(source: Source) -> list[Path]:
+def find_files(source: Source) -> list[Path]:
     """The single file, or the index's shards. Other .safetensors files in the folder may be in other formats."""
     if path := source.find(SINGLE_FILE):
         return [path]

@@ -1,6 +1,7 @@
 """Answer a prompt, or a file of them.
 
   fa-models generate HuggingFaceTB/SmolLM2-135M-Instruct "What is gravity?"
+  cat notes.txt | fa-models generate MODEL "Summarise this" --stdin
   fa-models generate MODEL --input prompts.jsonl --output answers.jsonl
 
 The answer streams to stdout; the attention kernel and the speed go to stderr.
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_model_arguments(parser)
     # With nargs="?", argparse would lose a prompt that comes after a flag.
     parser.add_argument("prompt", metavar="[PROMPT]", help="the text to answer; - reads it from stdin").required = False
+    parser.add_argument("--stdin", action="store_true", help="add the text on stdin to PROMPT, after a blank line")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system prompt")
     form.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
@@ -38,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_sampling_arguments(parser)
 
     files = parser.add_argument_group("many prompts")
-    files.add_argument("--input", type=shared.user_path, metavar="FILE", help="prompts or conversations, as JSONL")
+    files.add_argument("--input", type=shared.user_path, metavar="FILE", help="prompts or chats, as JSONL or JSON")
     files.add_argument("--output", type=shared.user_path, metavar="FILE", help="where the answers go, as JSONL")
     files.add_argument(
         "--batch-size", type=shared.positive_int, default=8, metavar="N", help="prompts at once (default: %(default)s)"

@@ -6,6 +6,7 @@ import torch
 
 from fa_models import AutoModelForCausalLM, AutoTokenizer
 from fa_models.scripts import batch, options
+from tests.disk import TOO_LARGE, disk_full_after
 
 from .messages import assistant, user
 
@@ -24,7 +25,9 @@ def write(path, requests=REQUESTS, **saving):
 
 
 def read(path):
-    return sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda record: record["line"])
+    """The answers, without the record of what made them."""
+    records = sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda record: record["line"])
+    return [{key: value for key, value in record.items() if key not in ("model", "settings")} for record in records]
 
 
 @pytest.fixture
@@ -49,6 +52,7 @@ def records(expected):
     return [
         {"line": line}
         | {key: value for key, value in request.items() if key != "category" and value is not None}
+        | ({"extra": {"category": "greeting"}} if "category" in request else {})
         | {"answer": expected(request.get("messages") or [user(request["prompt"])]), "finish_reason": "length"}
         for line, request in enumerate(REQUESTS, 1)
     ]
@@ -60,6 +64,33 @@ def test_each_answer_is_what_its_prompt_gives_alone(run, prompts, answers, recor
     monkeypatch.setenv("HOME", str(answers.parent))
     assert run("--output", f"~/{answers.name}")[:2] == (0, "")
     assert read(answers) == records
+
+
+def test_a_json_array_is_read_too(run, prompts, answers, records):
+    prompts.write_text(json.dumps([*REQUESTS, {"prompt": ""}], indent=2))
+    assert "item 6: The prompt is empty" in run()[2]
+    prompts.write_text('[\n{"prompt": "a"},\n{"prompt"}]')
+    assert "line 3: Not valid JSON" in run()[2]
+    prompts.write_text("\n" + json.dumps(REQUESTS, indent=2), encoding="utf-8-sig")
+    assert run()[0] == 0 and read(answers) == records
+
+
+def test_extra_keys_reach_the_answer_and_clash_with_nothing(run, prompts, answers, records):
+    extra = {"answer": 42, "line": "x", "extra": [None], "empty": None, "broken": "\ud83d"}
+    prompts.write_text(json.dumps(REQUESTS[0] | extra | {"category": float("nan")}))
+    assert run()[0] == 0 and read(answers) == [records[0] | {"extra": extra | {"category": None}}]
+    assert "already has all 1" in run("--resume")[2]
+
+
+def test_without_an_eos_id_no_token_ends_an_answer(run, checkpoint, answers, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token = None
+    model.lm_head.weight.data.zero_()  # so the greedy token is always the first
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    assert run(model=folder)[0] == 0
+    assert [(x["answer"], x["finish_reason"]) for x in read(answers)] == [(tokenizer.decode([0] * 6), "length")] * 5
 
 
 def test_rows_stop_on_their_own(run, checkpoint, answers, records, expected, tmp_path):
@@ -122,6 +153,59 @@ def test_an_interruption_loses_nothing(run, answers, records, monkeypatch):
     assert status == 130 and "2 of 5" in err and len(read(answers.with_suffix(".seen"))) == 2
     assert run("--resume")[0] == 0
     assert read(answers) == records and sorted(lines) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
+def test_a_second_run_is_refused_while_the_first_has_the_file(run, answers, records, monkeypatch, flag):
+    load_model, second = options.load_model, []
+
+    def run_again_meanwhile(args):
+        monkeypatch.undo()
+        second.extend(run(flag))
+        return load_model(args)
+
+    monkeypatch.setattr(options, "load_model", run_again_meanwhile)
+    assert run("--resume")[0] == 0 and read(answers) == records
+    assert second[0] == 1 and "Another run is writing" in second[2]
+
+
+def test_a_full_disk_is_named_and_leaves_whole_lines(run, answers, records):
+    with disk_full_after(900):
+        status, _, err = run()
+    assert status == 1 and f"{TOO_LARGE}: '{answers}'" in err and f"{len(read(answers))} of 5" in err
+    assert run("--resume")[0] == 0 and read(answers) == records
+
+
+def test_resume_takes_only_what_gives_the_same_answers(run, checkpoint, prompts, answers, records, tmp_path):
+    write(prompts, REQUESTS[:2])
+    run()
+    write(prompts)
+    before, folder = answers.read_bytes(), shutil.copytree(checkpoint, tmp_path / "moved")
+    assert set(json.loads(before.splitlines()[0])["settings"]) == {"model", "tokenizer", "max_new_tokens"}
+
+    def assert_refused(cause, *flags):
+        status, _, err = run("--resume", *flags, model=folder)
+        assert status == 1 and f"answered with {cause}" in err and answers.read_bytes() == before
+
+    assert_refused("--max-new-tokens 6 (now 7)", "--max-new-tokens", 7)
+    assert_refused("--seed unset (now 0)", "--seed", 0)
+    assert_refused('--stop unset (now ["a"])', "--stop", "a")
+    assert_refused('--system unset (now "sha256:', "--system", "long " * 30)
+    assert_refused("--json-schema unset (now {})", "--json-schema", "{}")
+    assert_refused('--quantize unset (now "q8_0")', "--quantize", "q8_0")
+    for name, change, cause in [
+        ("model.safetensors", lambda data: data[:-4] + bytes(4), "another model."),
+        ("generation_config.json", lambda data: b'{"do_sample": true}', "another model."),
+        ("tokenizer_config.json", lambda data: data.replace(b"[assistant]", b"[bot]"), "another tokenizer."),
+    ]:
+        (folder / name).write_bytes(change((checkpoint / name).read_bytes()))
+        assert_refused(cause)
+        shutil.copy(checkpoint / name, folder)
+    assert (
+        run("--resume", "--batch-size", 1, "--device", "cpu", "--attn", "eager", "--dtype", "auto", model=folder)[0]
+        == 0
+    )
+    assert read(answers) == records
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n", '\n{"li', '\n{"line": 5, "prompt": "c", "ans'])

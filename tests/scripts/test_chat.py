@@ -31,6 +31,13 @@ def test_turns_remember_and_reset_forgets(talk, expected):
     assert answers == [first, second, expected([system("a"), user("cat")])]
 
 
+def test_commands_are_caught_and_paths_are_messages(talk, expected):
+    lines = ["hello", "/Reset", "/save x", "/exit now", "/etc/hosts is empty", " /RESET ", '"""/reset"""', "/Quit", "a"]
+    answers, err = talk(lines)
+    assert answers == [expected([user(text)]) for text in ("hello", "/etc/hosts is empty", "/reset")]
+    assert "/save x is not a command" in err and "/exit now is not a command" in err
+
+
 def test_a_full_context_forgets_the_oldest_and_goes_on(talk, expected):
     answers, err = talk(["x" * 30, "y" * 99, "z" * 30], "--system", "a", "--context", 72)
     assert answers == [expected([system("a"), user(text * 30)]) for text in "xz"]

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import re
 
 import pytest
@@ -38,10 +39,28 @@ def test_json_schema_as_text_or_as_a_file(command, checkpoint, tmp_path):
     assert json.loads(out) in ([1, "é"], {"a": None})
     prompts.write_text('{"prompt": "hello"}\n{"prompt": "the cat"}\n')
     command("generate", checkpoint, "--input", prompts, "--output", answers, "--json-schema", '{"const": [true]}')
-    assert answers.read_text().count("[true]") == 2
+    assert [json.loads(line)["answer"] for line in answers.read_text().splitlines()] == ["[true]"] * 2
     for bad, cause in (("{", "line 1"), (tmp_path / "none.json", "No such file"), ('{"type": "text"}', "enforced")):
         status, _, err = command("generate", checkpoint, "hello", "--json-schema", bad)
         assert status != 0 and cause in err
+
+
+@pytest.mark.parametrize("kind", ["pipe", "file"])
+def test_piped_text_is_read_only_when_asked_for(command, checkpoint, expected, monkeypatch, tmp_path, kind):
+    if kind == "pipe":
+        source, end = os.pipe()
+        os.write(end, b"the cat sat\n")
+        os.close(end)
+    else:
+        (source := tmp_path / "notes").write_text("the cat sat\n")
+    with open(source) as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        _, out, err = command("generate", checkpoint, "hello", *SHORT)
+        assert out == expected([user("hello")]) + "\n" and "add --stdin" in err
+        _, out, err = command("generate", checkpoint, "hello", "--stdin", *SHORT)
+        assert out == expected([user("hello\n\nthe cat sat")]) + "\n" and "stdin" not in err
+        assert "stdin" not in command("generate", checkpoint, "hello", *SHORT)[2]
+        assert "stdin is empty" in command("generate", checkpoint, "--stdin")[2]
 
 
 def test_sampling_flags(command, checkpoint, expected):
@@ -59,6 +78,7 @@ def test_sampling_flags(command, checkpoint, expected):
     [
         ([], "either a PROMPT"),
         (["hi", "--output", "x"], "either a PROMPT"),
+        (["--stdin", "--input", "x", "--output", "y"], "either a PROMPT"),
         (["--input", "x"], "both --input and --output"),
         ([" "], "empty"),
         (["x" * 5000], "context of 4096"),

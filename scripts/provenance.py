@@ -1,0 +1,40 @@
+"""What decides an answer, as an answer file records it. It is a stored format: see docs/command.md."""
+
+import argparse
+import hashlib
+import json
+from typing import Any
+
+from ..modeling_common.checkpoint.digest import digests
+from ..modeling_common.files.source import Source
+from ..modeling_common.text.tokenizer import AutoTokenizer
+
+# Every other flag is recorded, so a new one needs nothing here unless it leaves the answers as they are.
+_NOT_DECIDING = {"command", "input", "output", "resume", "overwrite", "batch_size", "device", "attn", "draft"}
+_LONGEST_VALUE = 80  # characters of JSON; every line repeats them
+
+
+def settings_of(args: argparse.Namespace, tokenizer: AutoTokenizer) -> dict[str, Any]:
+    flags = {name: value for name, value in vars(args).items() if name not in _NOT_DECIDING}
+    flags |= {"dtype": args.dtype != "auto" and args.dtype, "stop_strings": sorted(args.stop_strings or ()) or None}
+    settings = {name: value for name, value in flags.items() if value is not None and value is not False}
+    settings = {name: _digest(x) if len(json.dumps(x)) > _LONGEST_VALUE else x for name, x in settings.items()}
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    return settings | {
+        "model": _digest(digests(Source(args.model))),
+        "tokenizer": _digest([vocabulary, tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token]),
+    }
+
+
+def differences(recorded: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def describe(name: str) -> str:
+        if name in ("model", "tokenizer"):
+            return f"another {name}"
+        then, given = (json.dumps(each[name]) if name in each else "unset" for each in (recorded, now))
+        return f"--{name.removesuffix('_strings').replace('_', '-')} {then} (now {given})"
+
+    return [describe(name) for name in recorded | now if recorded.get(name) != now.get(name)]
+
+
+def _digest(value: Any) -> str:
+    return "sha256:" + hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
