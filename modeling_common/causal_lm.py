@@ -16,6 +16,7 @@ from .engine.settings import GenerationConfig
 from .files.source import Source
 from .generation.generate import generate, prepare_inputs_for_generation
 from .generation.generate_batch import generate_batch
+from .generation.scores import compute_transition_scores
 from .padded.cache import DynamicCache, StaticCache, require_cache
 from .padded.forward import PaddedCall
 from .padded.inputs import LOSS_OPTIONS, check_inputs
@@ -112,6 +113,7 @@ class CausalLM(Trainable):
     standard_forward = forward
     generate = generate
     generate_batch = generate_batch
+    compute_transition_scores = compute_transition_scores
     prepare_inputs_for_generation = prepare_inputs_for_generation
 
     # ---- Loading and saving ----

@@ -34,6 +34,8 @@ class Penalties:
         self.min_length = (
             settings.min_length if settings.min_new_tokens is None else prompt_length + settings.min_new_tokens
         )
+        if (settings.forced_bos_token_id or 0) >= vocab_size:
+            raise ValueError(f"forced_bos_token_id is out of range for a vocab_size of {vocab_size}.")
         ends = [(token,) for token in settings.eos_token_id]  # as in transformers, these can't be bad words
         bans = [(words, -math.inf) for words in settings.bad_words_ids if words not in ends]
         biases = {"sequence_bias": list(settings.sequence_bias), "bad_words_ids": bans}
@@ -43,7 +45,8 @@ class Penalties:
 
     def are_idle(self, length: int) -> bool:
         """Whether `apply` would change nothing, for a row of this length."""
-        return not (self.reads_history or self.counts_tokens or self._banned(length))
+        is_edited = self.settings.remove_invalid_values or self.settings.forced_bos_token_id is not None
+        return not (is_edited or self.reads_history or self.counts_tokens or self._banned(length))
 
     def apply(self, ids: Tensor, scores: Tensor, rows: Tensor | slice) -> Tensor:
         """`scores` are those of these rows of `ids`. It may change them."""
@@ -61,14 +64,19 @@ class Penalties:
         if self.counts_tokens:
             counts = _counts(ids[rows, self.prompt_length :], scores)
             scores -= _bounded(settings.frequency_penalty) * counts + _bounded(settings.presence_penalty) * (counts > 0)
+        if settings.forced_bos_token_id is not None and ids.shape[1] == 1:
+            scores.fill_(-torch.inf)[:, settings.forced_bos_token_id] = 0
+        if settings.remove_invalid_values:
+            scores.nan_to_num_(nan=0, posinf=LARGEST)
         for tokens in self._banned(ids.shape[1]):
             scores.index_fill_(1, tokens, -torch.inf)
         return scores
 
     def _banned(self, length: int) -> list[Tensor]:
+        first = self.prompt_length + (self.settings.forced_bos_token_id is not None and self.prompt_length <= 1)
         bans = (
             (self.suppressed, True),
-            (self.suppressed_at_first, length == self.prompt_length),
+            (self.suppressed_at_first, length == first),
             (self.eos, length < self.min_length),
         )
         return [tokens for tokens, holds in bans if holds and len(tokens)]
@@ -105,7 +113,7 @@ def _bounded(value: float) -> float:
 
 def _counts(ids: Tensor, scores: Tensor) -> Tensor:
     """(rows, vocab): how often each row of `ids` holds each token. NO_TOKEN counts for none."""
-    return torch.zeros_like(scores).scatter_add_(1, ids.clamp(0, scores.shape[1] - 1), (ids != NO_TOKEN).to(scores))
+    return torch.zeros_like(scores).scatter_add_(1, ids.clamp(0, scores.shape[1] - 1), (ids >= 0).to(scores))
 
 
 def _would_repeat(history: Tensor, size: int) -> Tensor:

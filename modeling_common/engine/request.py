@@ -17,6 +17,8 @@ REFUSED = {
     "num_beams": "use generate",
     "num_return_sequences": "add the prompt once for each answer",
     "compile": "its steps are replayed already",
+    "disable_compile": "an engine's requests share their steps, so use generate",
+    "max_cache_len": "pass it when you make the Engine",
     "return_dict_in_generate": "read the request that add returns",
     "output_scores": OWN_LOGPROBS,
     "output_logits": OWN_LOGPROBS,

@@ -65,12 +65,17 @@ class Sampler:
         """
         scores = self.adjust(ids, logits.to(torch.float32, copy=True), rows)
         if not self.settings.do_sample:
-            return best_tokens(scores), scores
+            return best_tokens(scores), self.normalized(scores)
         kept, candidates = self.shortlist(scores)
         picks = self.add_noise(kept, len(ids), rows).argmax(-1, keepdim=True)
         tokens = (picks if candidates is None else candidates.gather(1, picks))[:, 0]
         tokens = torch.where(scores.amax(-1).isfinite(), tokens, NO_TOKEN)
-        return tokens, spread(kept, candidates, scores) if self.settings.output_scores else None
+        return tokens, self.normalized(spread(kept, candidates, scores)) if self.settings.output_scores else None
+
+    def normalized(self, scores: Tensor) -> Tensor:
+        if not self.settings.renormalize_logits:
+            return scores
+        return scores.log_softmax(-1).masked_fill(scores.isneginf(), -torch.inf)  # a beam may have nothing left
 
     def adjust(self, ids: Tensor, scores: Tensor, rows: Tensor | None = None) -> Tensor:
         """Applies the penalties and the caller's processors. It may change `scores`."""
@@ -96,6 +101,8 @@ class Sampler:
                 dropped |= weights.cumsum(-1) - weights >= settings.top_p
             dropped[:, : self.fewest_kept] = False
             scores = scores.masked_fill(dropped, -torch.inf)
+        if settings.typical_p < 1:
+            scores = _typical(scores, settings.typical_p, self.fewest_kept)
         return scores, ids
 
     def add_noise(self, scores: Tensor, batch: int, rows: Tensor | None = None) -> Tensor:
@@ -118,9 +125,28 @@ def not_finite() -> FloatingPointError:
     )
 
 
+def require_token(token: int, vocab_size: int) -> None:
+    if token == NO_TOKEN:
+        raise not_finite()
+    if token >= vocab_size:
+        raise ValueError(
+            f"Token id {token} was chosen, but the config's vocab_size is {vocab_size}. "
+            "Enlarge a vocabulary with model.resize_token_embeddings, which updates the config too."
+        )
+
+
 def spread(kept: Tensor, ids: Tensor | None, like: Tensor) -> Tensor:
     """A shortlist as scores over the whole vocabulary."""
     return kept if ids is None else torch.full_like(like, -torch.inf).scatter(1, ids, kept)
+
+
+def _typical(scores: Tensor, mass: float, fewest: int) -> Tensor:
+    """Keeps the tokens whose surprise is nearest to the expected surprise, until they hold `mass` between them."""
+    surprise, weights = -scores.log_softmax(-1), scores.softmax(-1)
+    distance = (surprise - (weights * surprise).nansum(-1, keepdim=True)).abs()
+    nearest, order = distance.sort(-1)
+    last = (weights.gather(1, order).cumsum(-1) < mass).sum(-1, keepdim=True).clamp(fewest - 1, scores.shape[1] - 1)
+    return scores.masked_fill(distance > nearest.gather(1, last), -torch.inf)
 
 
 def _best_first(scores: Tensor, top_k: int | None) -> tuple[Tensor, Tensor]:

@@ -2,55 +2,35 @@
 
 import copy
 import dataclasses
+import json
 import math
 import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from ..config import ModelConfig
+from ..files.replacing import replacing
 from ..files.source import Source
 from ..support import validation
+from .refusals import ONLY_HOW, REFUSED, UNUSED, refuse_what_applies
 
 DEFAULT_NEW_TOKENS = 20
 CACHES = ("static", "dynamic", "hybrid", "sliding_window")
-OWN_PROCESSOR = "pass a logits_processor that does it (transformers' own work here)"
-CALL_FORWARD = "call the model on the generated sequence"
-
-# name: (the value that changes nothing, the alternative)
-REFUSED: dict[str, tuple[Any, str]] = {
-    "typical_p": (1, OWN_PROCESSOR),
-    "top_h": (None, OWN_PROCESSOR),
-    "epsilon_cutoff": (0, OWN_PROCESSOR),
-    "eta_cutoff": (0, OWN_PROCESSOR),
-    "encoder_repetition_penalty": (1, OWN_PROCESSOR),
-    "encoder_no_repeat_ngram_size": (0, OWN_PROCESSOR),
-    "force_words_ids": (None, OWN_PROCESSOR),
-    "forced_bos_token_id": (None, OWN_PROCESSOR),
-    "forced_eos_token_id": (None, OWN_PROCESSOR),
-    "exponential_decay_length_penalty": (None, OWN_PROCESSOR),
-    "prefix_allowed_tokens_fn": (None, OWN_PROCESSOR),
-    "guidance_scale": (1, OWN_PROCESSOR),
-    "watermarking_config": (None, OWN_PROCESSOR),
-    "remove_invalid_values": (False, OWN_PROCESSOR),
-    "renormalize_logits": (False, OWN_PROCESSOR),
-    "max_time": (None, "pass stopping_criteria"),
-    "num_beam_groups": (1, "use num_beams alone, or sampling"),
-    "diversity_penalty": (0, "use num_beams alone, or sampling"),
-    "penalty_alpha": (0, "use sampling or repetition_penalty"),
-    "dola_layers": (None, "use transformers"),
-    "token_healing": (False, "use transformers"),
-    "assistant_model": (None, "use prompt_lookup_num_tokens"),
-    "cache_config": (None, "pass a StaticCache as past_key_values"),
-    "inputs_embeds": (None, "pass input_ids, or call the model in a loop with a cache"),
-    "position_ids": (None, "positions follow attention_mask; for others, call the model in a loop with a cache"),
-    "output_attentions": (False, CALL_FORWARD),
-    "output_hidden_states": (False, CALL_FORWARD),
-    "synced_gpus": (False, 'use tp_plan="auto"'),
-}
+OTHER_EXACT_CACHES = (
+    "offloaded",
+    "offloaded_static",
+    "offloaded_hybrid",
+    "offloaded_hybrid_chunked",
+    "hybrid_chunked",
+    "paged",
+)
+FILE = "generation_config.json"
+OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+OF_BEAMS = ("length_penalty", "early_stopping")
+MOST_LOOKED_UP = {"prompt_lookup_num_tokens": 1024, "max_matching_ngram_size": 64}  # more would only be slower
 
 
 @dataclass(frozen=True)
@@ -59,6 +39,7 @@ class Settings:
     max_length: int | None = None
     min_new_tokens: int | None = None
     min_length: int = 0
+    max_time: float | None = None
     stop_strings: tuple[str, ...] = ()
 
     do_sample: bool = False
@@ -66,6 +47,7 @@ class Settings:
     top_k: int = 50
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
     seed: int | None = None
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
@@ -75,6 +57,9 @@ class Settings:
     bad_words_ids: tuple[tuple[int, ...], ...] = ()
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
+    forced_bos_token_id: int | None = None
+    remove_invalid_values: bool = False
+    renormalize_logits: bool = False
 
     num_return_sequences: int = 1
     num_beams: int = 1
@@ -89,8 +74,9 @@ class Settings:
 
     use_cache: bool = True  # the result is the same, so a cache is always used
     cache_implementation: str | None = None
+    max_cache_len: int | None = None
     compile: bool = False
-    disable_compile: bool = False  # nothing is compiled unless it is asked for
+    disable_compile: bool = False  # turns replay off as well
     prefill_chunk_size: int | None = None
 
     return_dict_in_generate: bool = False
@@ -100,17 +86,21 @@ class Settings:
     def __post_init__(self) -> None:
         for least, names in (
             (0, "min_new_tokens min_length top_k seed no_repeat_ngram_size prompt_lookup_num_tokens pad_token_id"),
-            (0, "max_new_tokens"),
+            (0, "max_new_tokens forced_bos_token_id"),
+            (1, "max_cache_len"),
             (1, "max_length num_return_sequences num_beams max_matching_ngram_size prefill_chunk_size"),
         ):
             for name in names.split():
                 if getattr(self, name) is not None:
                     validation.require_int(name, getattr(self, name), least)
         for token in self.eos_token_id:
-            validation.require_int("eos_token_id", token, least=-1)  # -1 is a common way to say "never"
+            if type(token) is not int or token < -1:  # -1 is a common way to say "never"
+                raise ValueError(f"eos_token_id must be a token id or a list of them, but it holds {token!r}.")
         validation.require_positive("repetition_penalty", self.repetition_penalty)
         self._require("top_p", "from 0 to 1", lambda p: 0 <= p <= 1)
         self._require("min_p", "from 0 to 1", lambda p: 0 <= p <= 1)
+        self._require("typical_p", "above 0 and at most 1", lambda p: 0 < p <= 1)
+        self._require("max_time", "a number of seconds", lambda seconds: seconds is None or seconds >= 0)
         for name in ("length_penalty", "presence_penalty", "frequency_penalty"):
             self._require(name, "finite", math.isfinite)
         for name in ("suppress_tokens", "begin_suppress_tokens"):
@@ -156,6 +146,11 @@ class Settings:
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Settings))
+WHOLE_NUMBERS = (
+    *(field.name for field in dataclasses.fields(Settings) if field.type in (int, int | None)),
+    "eos_token_id",
+)
+KNOWN = frozenset((*FIELDS, *REFUSED, *UNUSED))
 
 
 class GenerationConfig:
@@ -166,12 +161,12 @@ class GenerationConfig:
         self.update(**values)
 
     def __getattr__(self, name: str) -> Any:
-        if name in REFUSED:
+        if name in KNOWN:
             return None
         raise AttributeError(f"GenerationConfig has no setting {name!r}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in FIELDS and name not in REFUSED and value is not None:
+        if name not in KNOWN and value is not None:
             validation.refuse_unknown("generate", name, FIELDS)
         vars(self)[name] = value
 
@@ -186,29 +181,50 @@ class GenerationConfig:
             setattr(self, name, value)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: copy.deepcopy(value) for name, value in vars(self).items() if value is not None}
+        """The settings that are set, in types that JSON can hold."""
+        values = {name: _plain(value, list) if name in FIELDS else value for name, value in vars(self).items()}
+        return {name: copy.copy(value) for name, value in values.items() if value is not None}
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], config_file_name: str | None = None) -> None:
+        text = json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+        with replacing(Path(save_directory).expanduser()) as folder:
+            (folder / (config_file_name or FILE)).write_text(text)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "GenerationConfig":
         """Skips the keys that are no settings, such as transformers_version."""
-        config = cls(**{name: value for name, value in values.items() if name in FIELDS or name in REFUSED})
+        config = cls(**{name: value for name, value in values.items() if name in KNOWN})
         if isinstance(config.pad_token_id, int) and config.pad_token_id < 0:  # early conversions wrote -1 for none
             config.pad_token_id = None
         return config
 
     @classmethod
-    def from_pretrained(cls, name_or_path: str | os.PathLike[str], **options: Any) -> "GenerationConfig":
-        source = Source.from_options(name_or_path, options)
-        values = source.read_json("generation_config.json")
+    def _from_file(cls, values: dict[str, Any]) -> "GenerationConfig":
+        """Other programs write these files too. What changes no token must not keep the checkpoint from running."""
+        values = {name: value for name, value in values.items() if name not in ONLY_HOW}
+        values = {name: _whole(value) if name in WHOLE_NUMBERS else value for name, value in values.items()}
+        if values.get("cache_implementation") in OTHER_EXACT_CACHES:
+            del values["cache_implementation"]
+        for name in ("seed", "min_length", "min_new_tokens", "no_repeat_ngram_size"):
+            if isinstance(values.get(name), int) and values[name] < 0:
+                del values[name]
+        return cls.from_dict(values)
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_path: str | os.PathLike[str], config_file_name: str | None = None, **options: Any
+    ) -> "GenerationConfig":
+        source, name = Source.from_options(name_or_path, options), config_file_name or FILE
+        values = source.read_json(name)
         if values is None:
-            raise FileNotFoundError(source.explain_missing("generation_config.json"))
-        config = cls.from_dict(values)
+            raise FileNotFoundError(source.explain_missing(name))
+        config = cls._from_file(values)
         config.update(**options)
         return config
 
     @classmethod
     def from_model_config(cls, config: ModelConfig) -> "GenerationConfig":
-        return cls.from_dict(
+        return cls._from_file(
             {name: value for name, value in config.to_dict().items() if not name.startswith("output_")}
         )
 
@@ -217,18 +233,27 @@ class GenerationConfig:
         """From generation_config.json if there is one. Either file's EOS ids end a row."""
         if values is None:
             return cls.from_model_config(config)
-        merged = cls.from_dict(values)
+        merged = cls._from_file(values)
         listed = _as_tuple(merged.eos_token_id)
-        if extra := [token for token in _as_tuple(config.eos_token_id) if token not in listed]:
+        if extra := [token for token in _as_tuple(_whole(config.eos_token_id)) if token not in listed]:
             merged.eos_token_id = [*listed, *extra]
         return merged
 
 
-def _plain(value: Any) -> Any:
-    """Python's numbers in place of NumPy's and torch's, and tuples in place of any collection."""
+def _plain(value: Any, collection: type = tuple) -> Any:
+    """Python's numbers in place of NumPy's and torch's, and one kind of collection. A dict becomes its pairs."""
     value = value.tolist() if hasattr(value, "tolist") else value
     value = list(value.items()) if isinstance(value, dict) else value
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple | set | range) else value
+    if isinstance(value, list | tuple | set | range):
+        return collection(_plain(item, collection) for item in value)
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """2 for 2.0, which some writers of JSON don't tell apart."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _are_ids(tokens: Any) -> bool:
@@ -248,20 +273,30 @@ def resolve_settings(model_config: Any, passed: Any, arguments: dict[str, Any], 
         values.pop("max_new_tokens", None)
     values.update(from_call)
 
-    for name, (neutral, alternative) in REFUSED.items():
-        value = values.pop(name, None)
-        if value is not None and (isinstance(value, Tensor) or value != neutral):
-            validation.refuse(name, alternative)
-    if "top_k" in values:
-        values["top_k"] = values["top_k"] or 0
-    values = {name: _plain(value) for name, value in values.items() if value is not None}
-    values["stop_strings"] = _as_tuple(values.get("stop_strings"))
-    values["eos_token_id"] = _as_tuple(values.get("eos_token_id"))
-    if "eos_token_id" not in from_call and tokenizer_eos not in (None, *values["eos_token_id"]):
-        values["eos_token_id"] += (tokenizer_eos,)
+    if values.get("top_k", 0) in (None, -1):  # other programs write -1 for "all"
+        values["top_k"] = 0
+    own = {name: _plain(value) for name, value in values.items() if name in FIELDS and value is not None}
+    for name in _idle(values):
+        if name not in arguments:
+            own.pop(name, None)
+    own["stop_strings"] = _as_tuple(own.get("stop_strings"))
+    own["eos_token_id"] = _as_tuple(_whole(own.get("eos_token_id")))
+    if "eos_token_id" not in from_call and tokenizer_eos not in (None, *own["eos_token_id"]):
+        own["eos_token_id"] += (tokenizer_eos,)
 
-    settings = Settings(**values)
-    idle = [name for name in ("temperature", "top_k", "top_p", "min_p") if arguments.get(name) not in (None, 0, 1)]
+    settings = Settings(**own)
+    refuse_what_applies(values, settings)
+    idle = [name for name in OF_SAMPLING if arguments.get(name) not in (None, -1, 0, 1)]
     if idle and not settings.do_sample:
         warnings.warn(f"Decoding greedily, so {' and '.join(idle)} change nothing. Pass do_sample=True.", stacklevel=4)
-    return settings
+    bounded: dict[str, Any] = {name: min(getattr(settings, name), most) for name, most in MOST_LOOKED_UP.items()}
+    return dataclasses.replace(settings, **bounded, compile=settings.compile and not settings.disable_compile)
+
+
+def _idle(values: dict[str, Any]) -> tuple[str, ...]:
+    """The settings that this way of decoding never reads, so that a config's odd value for one stops nothing."""
+    return (
+        *(() if values.get("do_sample") or values.get("penalty_alpha") else OF_SAMPLING),
+        *(OF_BEAMS if values.get("num_beams") in (None, 1) else ()),
+        *(("max_length",) if values.get("max_new_tokens") is not None else ()),
+    )

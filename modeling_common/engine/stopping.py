@@ -1,6 +1,7 @@
 """Which rows have finished."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -36,6 +37,9 @@ class Stopper:
             raise ValueError("stop_strings needs the tokenizer: pass tokenizer= as well.")
         self.eos, self.strings, self.tokenizer = settings.eos_token_id, settings.stop_strings, tokenizer
         self.criteria, self.ranks = StoppingCriteriaList(criteria), ranks
+        if settings.max_time is not None:
+            deadline = time.monotonic() + settings.max_time
+            self.criteria.append(lambda *_: time.monotonic() > deadline)
         # The last tokens that matter. A string takes at worst a token a byte, and a few more are needed because
         # decoding may trim the first token, or meet half a character.
         self.tail = max((len(string.encode()) + 4 for string in self.strings), default=1)
@@ -44,6 +48,7 @@ class Stopper:
         """Whether the last token is an EOS id or completes a stop string, wherever that began."""
         if tokens[-1] in self.eos or not self.strings:
             return tokens[-1] in self.eos
+        tokens = [token for token in tokens[-self.tail - 3 :] if token >= 0]  # a prompt of embeddings has no ids
         # SentencePiece decodes a run of byte tokens only as a whole, so a cut inside a character spoils all of it.
         # A character has at most four bytes: of four cuts in a row, one is clean.
         for tail in (tokens[-self.tail - more :] for more in range(4)):

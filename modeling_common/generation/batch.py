@@ -71,7 +71,7 @@ class Batch:
     def _make_cache(self) -> StaticCache:
         model, kept, self.kept.cache = self.model, self.kept.cache, None
         is_static = self.is_compiled or self.settings.cache_implementation not in (None, "dynamic")
-        size = self.last_column
+        size = max(self.last_column, self.settings.max_cache_len or 0) if is_static else self.last_column
         if self.is_compiled:  # each size is compiled anew, so sizes double
             size = max(size, min(1 << (size - 1).bit_length(), model.config.max_position_embeddings))
         size, trims = _round_up(size), self._may_trim_windows()
@@ -106,7 +106,7 @@ class Batch:
         cache.admit(model.config, self.rows, model.device, model.dtype, in_graph=False)
         may_grow = isinstance(cache, DynamicCache) and not self.is_compiled  # growing would compile again
         cache.reserve(_round_up(min(self.last_column, self.columns + FIRST_GROWTH)) if may_grow else self.last_column)
-        if cache.filled_by not in (None, model.identity):
+        if cache.filled_by not in (None, model.identity) or self.prompt.embeddings is not None:  # nothing to compare
             self._reset_cache()
         cache.filled_by = model.identity
         self.sequences = cache.to_sequences(cache.read_rows()[: self.prompt.batch])
@@ -117,18 +117,30 @@ class Batch:
     def _choose_steps(self) -> None:
         model, cache, settings, inspection = self.model, self.cache, self.settings, self.inspection
         warn_once(model, inspection, stacklevel=6)
-        if inspection.is_plain:
-            self.stepper = Stepper(model, cache, inspection, self.kept, settings.compile)
+        has_embeddings = self.prompt.embeddings is not None  # only `forward` takes those
+        if inspection.is_plain and not (has_embeddings and self._may_change_table()):
+            if has_embeddings:
+                self._through_forward(compiles=False)[1].next_logits(self.sequences)
+            recordings = None if settings.disable_compile else self.kept
+            self.stepper = Stepper(model, cache, inspection, recordings, settings.compile)
             self.decoder = Decoder(model, cache, self.stepper)
             cache.claim.owner = self
             return
         compiles = settings.compile and not inspection.is_intercepted  # compiled code would miss a later hook
-        self.through_forward = steps = ThroughForward(
-            model, cache, self.prompt, self.sequences, settings.prefill_chunk_size, compiles
-        )
-        self.decoder = Decoder(model, cache, steps, (self.last_column, self.last_column * self.rows))
+        self.through_forward, self.decoder = self._through_forward(compiles)
+
+    def _may_change_table(self) -> bool:
+        """Whether a LongRoPE row may cross its threshold, and need its prompt again."""
+        lengths = min(map(len, self.prompt.tokens)), self.last_column
+        first, last = (self.model.rope.takes_long_table(length, self.model.config.rope_table) for length in lengths)
+        return bool(first != last)
+
+    def _through_forward(self, compiles: bool) -> tuple[ThroughForward, Decoder]:
+        model, cache = self.model, self.cache
+        steps = ThroughForward(model, cache, self.prompt, self.sequences, self.settings.prefill_chunk_size, compiles)
         for sequence in self.sequences:
             sequence.chunk_size = None
+        return steps, Decoder(model, cache, steps, (self.last_column, self.last_column * self.rows))
 
     def _hand_over(self) -> None:
         """Leaves the cache as a forward would have. If the prompts were interrupted, it holds the columns before."""

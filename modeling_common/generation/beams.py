@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..engine.penalties import NO_TOKEN
-from ..engine.sampling import Sampler, not_finite, spread
+from ..engine.penalties import NO_TOKEN, bounded_factor
+from ..engine.sampling import Sampler, require_token, spread
 from ..engine.settings import Settings
 from ..engine.stopping import Stopper
 from ..support.transfer import to_device
 from .batch import Batch
-from .loop import Trace
+from .loop import Trace, first_logits
 
 UNSTARTED = -1e9  # the score of a prompt's spare copies, so that the first step branches from one beam
+LARGEST_EXPONENT = 700  # of e, in a Python float
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Finished:
     """The best complete sequences of one prompt."""
 
     def __init__(self, settings: Settings, new_tokens: int) -> None:
+        if abs(settings.length_penalty) * math.log(new_tokens) > LARGEST_EXPONENT:
+            raise ValueError(f"A length_penalty of {settings.length_penalty} overflows at {new_tokens} new tokens.")
         self.settings, self.new_tokens = settings, new_tokens
         self.best: list[Hypothesis] = []
         self.is_final = False
@@ -49,17 +52,18 @@ class Finished:
 
 def beam_search(batch: Batch, sampler: Sampler, stopper: Stopper) -> dict[str, Any]:
     settings, prompt, beams, new_tokens = batch.settings, batch.prompt, batch.settings.num_beams, batch.new_tokens
-    rows = [row for row in range(prompt.batch) for _ in range(beams)]
-    sequences, logits = prompt.ids[rows], batch.next_logits()[rows]
-    batch.reorder(rows)
-    ancestry, device = sequences[:, :0], sequences.device
-    totals = to_device([0.0, *[UNSTARTED] * (beams - 1)] * prompt.batch, device, torch.float32)
     finished, trace = [Finished(settings, new_tokens) for _ in range(prompt.batch)], Trace(settings)
+    sequences, logits = prompt.ids.repeat_interleave(beams, dim=0), first_logits(batch)
+    # A very low temperature makes real scores as low as that.
+    unstarted = UNSTARTED * max(1, 1e-3 / bounded_factor(settings.temperature)) if settings.do_sample else UNSTARTED
+    ancestry, device = sequences[:, :0], sequences.device
+    totals = to_device([0.0, *[unstarted] * (beams - 1)] * prompt.batch, device, torch.float32)
 
     for step in range(1, new_tokens + 1):
         scores = sampler.adjust(sequences, logits.float().log_softmax(-1))
         if settings.do_sample:
             scores = spread(*sampler.shortlist(scores), scores)
+        scores = sampler.normalized(scores)
         trace.add(logits, scores)
         totals, parents, tokens = _candidates(scores + totals[:, None], prompt.batch, sampler)
         sequences = torch.cat((sequences[parents], tokens[:, None]), dim=1)
@@ -67,8 +71,8 @@ def beam_search(batch: Batch, sampler: Sampler, stopper: Stopper) -> dict[str, A
         # One read of the device. float32 holds every id exactly, up to a vocabulary of 16 million.
         total_list, *numbers = torch.stack((totals, parents.float(), tokens.float())).tolist()
         parent_list, token_list = ([int(number) for number in row] for row in numbers)
-        if NO_TOKEN in token_list:
-            raise not_finite()
+        for token in token_list:
+            require_token(token, batch.model.config.vocab_size)
         tails = [[*batch.sequences[i].tokens[-stopper.tail :], t] for i, t in zip(parent_list, token_list, strict=True)]
         by_criteria = stopper.ask_criteria(sequences, trace.scores)
         ended = [step == new_tokens or by_criteria[i] or stopper.is_ended(tail) for i, tail in enumerate(tails)]
@@ -87,7 +91,7 @@ def beam_search(batch: Batch, sampler: Sampler, stopper: Stopper) -> dict[str, A
         if all(results.is_final for results in finished):
             break
         kept = to_device(going, device)
-        totals = totals[kept] + to_device([UNSTARTED * ended[i] for i in going], device, torch.float32)
+        totals = totals[kept] + to_device([unstarted * ended[i] for i in going], device, torch.float32)
         sequences, ancestry = sequences[kept], ancestry[kept]
         batch.reorder([parent_list[i] for i in going])
         batch.append([token_list[i] for i in going])

@@ -16,6 +16,7 @@ from ..padded.cache import StaticCache
 from ..padded.outputs import GenerateOutput
 from ..step.model import LanguageModel
 from ..support import aliases, validation
+from .allowed_tokens import AllowedFunction, AllowedTokens
 from .batch import Batch
 from .beams import beam_search
 from .loop import Loop
@@ -28,8 +29,10 @@ def generate(
     generation_config: GenerationConfig | None = None,
     logits_processor: Iterable[Processor] | None = None,
     stopping_criteria: Iterable[Criterion] | None = None,
+    prefix_allowed_tokens_fn: AllowedFunction | None = None,
     *,
     input_ids: Tensor | None = None,
+    inputs_embeds: Tensor | None = None,
     attention_mask: Tensor | None = None,
     past_key_values: StaticCache | None = None,
     cache: StaticCache | None = None,
@@ -42,13 +45,18 @@ def generate(
         _refuse_prompt_tuning(self)
         tokenizer_eos = getattr(tokenizer, "eos_token_id", None)
         settings = resolve_settings(self.generation_config, generation_config, arguments, tokenizer_eos)
-        input_ids, vocab_size = aliases.either(inputs=inputs, input_ids=input_ids), self.config.vocab_size
-        if input_ids is None and settings.bos_token_id is not None:
+        input_ids = aliases.either(inputs=inputs, input_ids=input_ids)
+        if input_ids is None and inputs_embeds is None and settings.bos_token_id is not None:
             input_ids, attention_mask = torch.tensor([[settings.bos_token_id]]), torch.tensor([[1]])
-        prompt = Prompt(input_ids, attention_mask, settings, vocab_size, self.device)
+        prompt = Prompt(self, input_ids, inputs_embeds, attention_mask, settings)
+        settings = replace(settings, min_length=max(settings.min_length - prompt.unnamed, 0))
+        has_one_row = prompt.batch == settings.num_beams == settings.num_return_sequences == 1
+        if not has_one_row and "prompt_lookup_num_tokens" not in arguments:  # a config's wish for speed stops no batch
+            settings = replace(settings, prompt_lookup_num_tokens=0)
         new_tokens = settings.new_token_budget(prompt.width, self.config.max_position_embeddings)
         validation.require_int("max_new_tokens", new_tokens)  # only an Engine has a use for 0
-        sampler = Sampler(settings, logits_processor or (), self, prompt.width, prompt.history)
+        allowed = [] if prefix_allowed_tokens_fn is None else [AllowedTokens(prefix_allowed_tokens_fn, prompt.batch)]
+        sampler = Sampler(settings, [*allowed, *(logits_processor or ())], self, prompt.ids.shape[1], prompt.history)
         stopper = Stopper(settings, stopping_criteria or (), tokenizer, self.ranks)
         if streamer is not None and settings.num_beams > 1:
             raise ValueError("A streamer can't follow num_beams > 1: the best beam is known only at the end.")

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.penalties import NO_TOKEN
-from ..engine.sampling import Sampler, not_finite
+from ..engine.sampling import Sampler, require_token
 from ..engine.settings import Settings
 from ..engine.stopping import Stopper
 from ..support.transfer import to_device
@@ -30,6 +29,19 @@ class Trace:
             self.logits += (logits.float(),)
 
 
+def first_logits(batch: Batch) -> Tensor:
+    """Gives each prompt a row for each of its beams or answers, and returns the logits of all those rows."""
+    if batch.rows == batch.prompt.batch:
+        return batch.next_logits()
+    origins = [row * batch.prompt.batch // batch.rows for row in range(batch.rows)]
+    if batch.through_forward is not None:  # other people's code, such as peft's adapter_names, counts on every row
+        batch.reorder(origins)
+        return batch.next_logits()
+    logits = batch.next_logits()[origins]
+    batch.reorder(origins)
+    return logits
+
+
 class Loop:
     def __init__(self, batch: Batch, sampler: Sampler, stopper: Stopper, streamer: Any) -> None:
         self.batch, self.sampler, self.stopper, self.streamer = batch, sampler, stopper, streamer
@@ -46,15 +58,12 @@ class Loop:
 
     def run(self) -> dict[str, Any]:
         batch = self.batch
-        logits = batch.next_logits()
-        if batch.rows > batch.prompt.batch:  # each prompt was computed once for all its answers
-            origins = [row * batch.prompt.batch // batch.rows for row in range(batch.rows)]
-            batch.reorder(origins)
-            logits = logits[origins]
+        logits = first_logits(batch)
         while True:
             tokens = self._choose(logits)
             if self._may_run_ahead():
-                logits = batch.decoder.run_ahead([batch.sequences[row] for row in self.computed], tokens.clamp(min=0))
+                tokens = tokens.clamp(0, batch.model.config.vocab_size - 1)  # `_read` will report any other
+                logits = batch.decoder.run_ahead([batch.sequences[row] for row in self.computed], tokens)
                 continue
             self._read()
             if not self.going or batch.columns > batch.last_column:
@@ -72,19 +81,20 @@ class Loop:
         return tokens
 
     def _may_run_ahead(self) -> bool:
-        batch = self.batch
-        if not self.runs_ahead or self.ids.shape[1] - batch.columns >= GRAPH_STEPS_PER_READ:
+        batch, columns = self.batch, self.batch.prompt.unnamed + self.ids.shape[1]
+        if not self.runs_ahead or columns - batch.columns >= GRAPH_STEPS_PER_READ:
             return False
-        fits = self.ids.shape[1] <= batch.cache.max_cache_len
+        fits = columns <= batch.cache.max_cache_len
         return fits and batch.decoder.can_run_ahead([batch.sequences[row] for row in self.computed])
 
     def _read(self) -> None:
         """Reads the new columns from the device, all at once, and finds the rows that they end."""
-        batch, first = self.batch, self.batch.columns
+        batch, before = self.batch, self.batch.columns
+        first = before - batch.prompt.unnamed
         columns, is_edited = self.ids[:, first:].T.tolist(), False
         for column in columns:
-            if any(column[row] == NO_TOKEN for row in self.going):
-                raise not_finite()
+            for row in self.going:
+                require_token(column[row], batch.model.config.vocab_size)
             for row in set(range(batch.rows)).difference(self.going):
                 token = max(column[row], 0) if self.fill_token is None else self.fill_token
                 column[row], is_edited = token, is_edited or token != column[row]
@@ -94,7 +104,7 @@ class Loop:
             self.going = [row for row in self.going if not self.stopper.is_ended(batch.sequences[row].tokens)]
             if not self.going:
                 break
-        read = columns[: batch.columns - first]
+        read = columns[: batch.columns - before]
         if is_edited or len(read) < len(columns):
             self.ids = torch.cat((self.ids[:, :first], to_device(read, self.ids.device).T), dim=1)
 

@@ -1,6 +1,7 @@
 """Steps through the model's `forward`, with the whole padded batch, for when other people's code takes part."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -60,9 +61,9 @@ class ThroughForward:
             size = self.chunk_size or min(most_columns, max(FEWEST_CHUNK_COLUMNS, most_tokens // len(rows)))
             is_padded = any(PADDING in row for row in self.prompt.rows)
             tables = to_device([feed.long_table for feed in feeds], device, torch.bool)
-            for chunk in tokens.split(size, dim=1):
+            for start, chunk in zip(itertools.count(first, size), tokens.split(size, dim=1), strict=False):
                 logits = self.model(
-                    input_ids=chunk.clamp(min=0),
+                    **self._inputs(chunk.clamp(min=0), start),
                     attention_mask=chunk != PADDING if is_padded else None,
                     past_key_values=self.cache,
                     logits_to_keep=1,
@@ -70,6 +71,16 @@ class ThroughForward:
                     rope_table=None if self.model.rope.threshold is None else tables,
                 ).logits
         return list(logits.clone())  # torch's own CUDA graphs overwrite their results
+
+    def _inputs(self, ids: Tensor, start: int) -> dict[str, Tensor]:
+        """For a chunk that begins at column `start`."""
+        if self.prompt.embeddings is None or start >= self.prompt.width:
+            return {"input_ids": ids}
+        given = self.prompt.embeddings[:, start : start + ids.shape[1]]
+        given = given.repeat_interleave(len(ids) // self.prompt.batch, dim=0)
+        if (later := ids[:, given.shape[1] :]).numel():  # a LongRoPE row is being computed again
+            given = torch.cat((given, self.model.model.embed_tokens(later)), dim=1)
+        return {"inputs_embeds": given}
 
     def keep_columns(self, count: int) -> None:
         """`forward` keeps the cache's record, which may say more than the ids do, so that is only ever cut short."""

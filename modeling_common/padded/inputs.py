@@ -36,17 +36,7 @@ def check_inputs(
         validation.refuse_unknown("forward", name, [*inspect.signature(type(model).forward).parameters, *LOSS_OPTIONS])
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("Give exactly one of input_ids and inputs_embeds.")
-    if inputs_embeds is None:
-        given = require_token_ids(input_ids)
-    else:
-        validation.require_instance("inputs_embeds", inputs_embeds, Tensor)
-        given = inputs_embeds
-        if given.dtype != model.dtype and not is_autocasting():
-            raise TypeError(f"inputs_embeds has dtype {given.dtype}, but the model has {model.dtype}.")
-        if given.dim() != 3 or given.shape[2] != model.config.hidden_size or given.numel() == 0:
-            raise ValueError(
-                f"inputs_embeds must be (batch, tokens, {model.config.hidden_size}), not {tuple(given.shape)}."
-            )
+    given = require_token_ids(input_ids) if inputs_embeds is None else require_embeddings(model, inputs_embeds)
     if given.device != model.device:
         raise ValueError(f"The inputs are on device {given.device}, but the model is on {model.device}.")
 
@@ -100,6 +90,17 @@ def require_token_ids(input_ids: Any) -> Tensor:
         raise ValueError(f"input_ids is empty: its shape is {tuple(input_ids.shape)}.")
     validation.require_indices("input_ids", input_ids)
     return input_ids
+
+
+def require_embeddings(model: LanguageModel, given: Tensor) -> Tensor:
+    validation.require_instance("inputs_embeds", given, Tensor)
+    if given.dtype != model.dtype and not is_autocasting():
+        raise TypeError(f"inputs_embeds has dtype {given.dtype}, but the model has {model.dtype}.")
+    if given.dim() != 3 or given.shape[2] != model.config.hidden_size or given.numel() == 0:
+        raise ValueError(
+            f"inputs_embeds must be (batch, tokens, {model.config.hidden_size}), not {tuple(given.shape)}."
+        )
+    return given
 
 
 def checked_token_ids(input_ids: Tensor, real: Tensor | None, vocab_size: int, checks: Checks) -> Tensor:

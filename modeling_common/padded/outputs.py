@@ -28,6 +28,9 @@ class Output(OrderedDict[str, Any]):
             return super().__getitem__("past_key_values" if key == "cache" else key)
         return self.to_tuple()[key]
 
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get("past_key_values" if key == "cache" else key, default)
+
     def __missing__(self, key: str) -> Any:
         raise KeyError(NO_CACHE if key == "past_key_values" else key)
 

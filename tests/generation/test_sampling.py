@@ -18,6 +18,9 @@ SETTINGS = [
     {"min_p": 0.2, "temperature": 2.0, "repetition_penalty": 1.3},
     {"top_p": 0.9, "min_p": 0.05},
     {"num_beams": 2, "top_p": 0.01},
+    {"typical_p": 0.6, "top_k": 0},
+    {"typical_p": 0.8, "top_p": 0.9, "temperature": 0.7, "renormalize_logits": True},
+    {"typical_p": 0.001, "num_beams": 2},
 ]
 
 
@@ -75,3 +78,40 @@ def test_logits_that_are_not_finite_are_reported(model, settings):
         model.lm_head.weight[77, 0] = torch.nan
     with pytest.raises(FloatingPointError, match="not finite"):
         model.generate(PROMPT, **settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1e-39, "top_k": 0},
+        {"temperature": 5e-324, "top_p": 0.9, "typical_p": 0.5},
+        {"temperature": 1e-39, "top_k": -1, "seed": 2**80},
+        {"temperature": 1e300, "top_k": 1},
+        {"top_k": 10**30, "top_p": 1e-300},
+        {"min_p": 1.0, "prompt_lookup_num_tokens": 10**12, "max_matching_ngram_size": 10**12},
+    ],
+    ids=str,
+)
+def test_extreme_settings_that_leave_one_token_give_the_greedy_one(model, settings):
+    assert torch.equal(model.generate(PROMPT, do_sample=True, **settings), model.generate(PROMPT))
+
+
+def test_beams_at_a_tiny_temperature_are_those_of_plain_beam_search(model):
+    settings = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 5}
+    sampled = model.generate(PROMPT, do_sample=True, temperature=1e-39, **settings)
+    assert torch.equal(sampled, model.generate(PROMPT, **settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "possible"),
+    [
+        ({"temperature": 1e300, "top_k": 0, "suppress_tokens": range(120)}, range(120, 128)),
+        ({"temperature": 1e-39, "sequence_bias": {(9,): float("inf")}}, [9]),
+        ({"repetition_penalty": 1e-300, "sequence_bias": {(int(PROMPT[0, 0]),): 20}}, PROMPT[0].tolist()),
+        ({"repetition_penalty": 1e300, "sequence_bias": {(9,): -20}, "suppress_tokens": range(10, 128)}, range(10)),
+        ({"frequency_penalty": -1e300, "begin_suppress_tokens": range(127)}, [127]),
+    ],
+    ids=str,
+)
+def test_extreme_factors_do_not_overflow(model, settings, possible):
+    assert set(model.generate(PROMPT, do_sample=True, seed=0, **settings)[0, 5:].tolist()) <= set(possible)

@@ -24,7 +24,25 @@ def last_token_is_high(input_ids, scores, **_):
     return input_ids[:, -1] > 110
 
 
+def follows_the_last_token(prompt, ids):
+    return [(int(ids[-1]) + prompt + 7 * step) % tiny.VOCAB for step in range(1, 9)]
+
+
+FILTERS = {
+    "sequence_bias": {"sequence_bias": [[[7], 2.5], [[7, 9], 6.0], [[7, 9, 7], -4.0]], "repetition_penalty": 1.2},
+    "bad_words_ids": {
+        "bad_words_ids": [[n] for n in range(40)] + [[a, b] for a in range(40, 128) for b in range(40, 128, 3)],
+        "eos_token_id": MANY_EOS[:3],
+    },
+    "suppress_tokens": {"suppress_tokens": [*range(0, 128, 2), 500], "begin_suppress_tokens": list(range(100))},
+    "prefix_allowed_tokens_fn": {"prefix_allowed_tokens_fn": follows_the_last_token},
+    "renormalize_logits": {"renormalize_logits": True, "repetition_penalty": 3.0, "suppress_tokens": list(range(60))},
+}
 SETTINGS = {
+    **FILTERS,
+    **{f"beams with {name}": {"num_beams": 3, **settings} for name, settings in FILTERS.items()},
+    "only a banned token is allowed": {"prefix_allowed_tokens_fn": lambda *_: [3], "bad_words_ids": [[3]]},
+    "no time": {"max_time": 0.0},
     "defaults": {"max_new_tokens": None},
     "max_length": {"max_new_tokens": None, "max_length": 15},
     "several EOS ids": {"eos_token_id": MANY_EOS},
@@ -50,8 +68,9 @@ SETTINGS = {
 
 
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic")
-@pytest.mark.parametrize("name", SETTINGS)
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    ("family", "name"), [*(("llama", name) for name in SETTINGS), ("gemma2", "pad id"), ("gemma2", "beams that end")]
+)
 def test_tokens_and_scores_are_transformers(family, name):
     model = AutoModelForCausalLM.from_pretrained(tiny.checkpoint(family))
     wanted = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -59,6 +78,12 @@ def test_tokens_and_scores_are_transformers(family, name):
     ours, theirs = model.generate(IDS, **settings), tiny.oracle(family).generate(IDS, **settings)
     assert ours.sequences.tolist() == theirs.sequences.tolist()
     assert len(ours.scores) == len(ours.logits) == len(theirs.scores)
+    for normalize in (False, True):
+        transitions = [
+            generator.compute_transition_scores(ours.sequences, ours.scores, ours.get("beam_indices"), normalize)
+            for generator in (model, tiny.oracle(family))
+        ]
+        torch.testing.assert_close(*transitions)
     if "num_beams" in settings:
         torch.testing.assert_close(ours.sequences_scores, theirs.sequences_scores, atol=1e-4, rtol=0)
         assert ours.beam_indices.tolist() == theirs.beam_indices.tolist()
@@ -70,7 +95,10 @@ def test_tokens_and_scores_are_transformers(family, name):
         )
 
 
-@pytest.mark.parametrize("settings", [{"repetition_penalty": 0.2, "no_repeat_ngram_size": 2}, {"num_beams": 3}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"repetition_penalty": 0.2, "no_repeat_ngram_size": 2, "sequence_bias": {(*ROWS[1], 5): 50}}, {"num_beams": 3}],
+)
 @pytest.mark.parametrize("side", ["right", "holes"])
 @runners.only(runners.CPU)
 def test_padding_changes_nothing(runner, settings, side):
@@ -171,13 +199,23 @@ def test_a_streamer_gets_what_it_gets_from_transformers(model):
         ({"do_sample": "no"}, "do_sample"),
         ({"top_p": 1.5}, "top_p"),
         ({"top_p": "0.9"}, "top_p"),
-        ({"top_k": -1}, "top_k"),
+        ({"top_k": -2}, "top_k"),
         ({"min_p": -0.1}, "min_p"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"num_return_sequences": 2}, "num_return_sequences"),
         ({"pad_token_id": -2}, "pad_token_id"),
         ({"stop_strings": "x"}, "tokenizer"),
-        ({"typical_p": 0.5}, "typical_p.*logits_processor"),
+        ({"typical_p": 0.0}, "typical_p"),
+        ({"eta_cutoff": 0.5, "do_sample": True}, "eta_cutoff.*logits_processor"),
+        ({"eos_token_id": 2.5}, "eos_token_id must be a token id"),
+        ({"bad_words_ids": [3, 4]}, "bad_words_ids must be a list of lists"),
+        ({"bad_words_ids": [[3, 400]]}, "bad_words_ids holds token id 400"),
+        ({"suppress_tokens": 3}, "suppress_tokens"),
+        ({"sequence_bias": [[[3], float("nan")]]}, "sequence_bias"),
+        ({"num_beams": 2, "length_penalty": -1e4}, "length_penalty"),
+        ({"prefix_allowed_tokens_fn": [3]}, "prefix_allowed_tokens_fn"),
+        ({"inputs_embeds": torch.ones(3, 4, 64)}, "input_ids has shape"),
+        ({"inputs_embeds": torch.ones(3, 9, 63)}, "inputs_embeds must be"),
         ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups"),
         ({"assistant_model": object()}, "prompt_lookup_num_tokens"),
         ({"cache_implementation": "offloaded"}, "cache_implementation.*offloaded"),
@@ -213,3 +251,43 @@ def test_finished_rows_are_filled_with_a_pad_id_outside_the_vocabulary(model):
 
 def test_no_prompt_starts_from_bos(model):
     assert torch.equal(model.generate(bos_token_id=7), model.generate(torch.tensor([[7]]), eos_token_id=-1))
+
+
+def test_a_forced_first_token_is_transformers(model):
+    settings = {"forced_bos_token_id": 9, "begin_suppress_tokens": list(range(120)), "max_new_tokens": 4}
+    for ids in (IDS[2:, :1], IDS[2:]):
+        assert torch.equal(model.generate(ids, **settings), tiny.oracle("llama").generate(ids, **settings))
+
+
+def test_invalid_values_are_removed_on_request(model):
+    with torch.no_grad():
+        model.lm_head.weight[77] = 0
+        expected = model.generate(IDS, max_new_tokens=4)
+        model.lm_head.weight[77] = torch.nan
+    assert torch.equal(model.generate(IDS, max_new_tokens=4, remove_invalid_values=True), expected)
+
+
+@pytest.mark.parametrize(("allowed", "cause"), [([], "no token"), ([128], "token id 128"), ({-1}, "token id -1")])
+def test_an_impossible_list_of_allowed_tokens_is_named(model, allowed, cause):
+    with pytest.raises(ValueError, match=f"prefix_allowed_tokens_fn allowed {cause}"):
+        model.generate(IDS, prefix_allowed_tokens_fn=lambda *_: allowed)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_vocabulary_enlarged_behind_the_configs_back_is_reported(model, beams):
+    model.model.embed_tokens, model.lm_head = torch.nn.Embedding(130, 64), torch.nn.Linear(64, 130)
+    model.lm_head.bias.data[129] = 100
+    with pytest.raises(ValueError, match=r"129 was chosen.*resize_token_embeddings"):
+        model.generate(IDS, num_beams=beams)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_transformers_guidance_calls_the_model_from_inside_a_step(model, use_cache):
+    def guided(generator):
+        negative = torch.tensor([ROWS[1]])
+        guidance = transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor(
+            3.0, generator, negative, None, use_cache
+        )
+        return generator.generate(IDS[2:], max_new_tokens=8, logits_processor=[guidance]).tolist()
+
+    assert guided(model) == guided(tiny.oracle("llama")) != model.generate(IDS[2:], max_new_tokens=8).tolist()

@@ -79,9 +79,11 @@ def test_an_engine_notices_that_an_adapter_was_merged():
     assert answers[0] == answers[1]
 
 
-def test_each_row_keeps_its_own_adapter_when_another_row_ends():
+@pytest.mark.parametrize("beams", [1, 2])
+def test_each_row_keeps_its_own_adapter_when_another_row_ends(beams):
     model, theirs = with_two_loras(load()), with_two_loras(load_in_transformers())
     call = {"input_ids": IDS.expand(3, -1), "adapter_names": ["default", "other", "__base__"], "max_new_tokens": 8}
+    call["num_beams"] = beams
     call["eos_token_id"] = int(theirs.generate(**call)[0, 13])
     assert torch.equal(model.generate(**call), theirs.generate(**call))
 
