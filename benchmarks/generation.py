@@ -5,6 +5,7 @@ python benchmarks/generation.py [CHECK ...]
 Each check runs its settings in turn, several times, and prints medians and their ratio to the first setting's.
 """
 
+import copy
 import statistics
 import subprocess
 import sys
@@ -106,6 +107,22 @@ def window():
         "ms/token",
         {f"context {n}": lambda n=n: step_ms(model, random_ids(1, n), 48, cache=caches[n]) for n in caches},
     )
+
+
+def trimmed():
+    """`trim_windows` at Mistral-7B-v0.1's window, context and head size, with two of its layers, a quarter as wide."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
+    config = MistralConfig(**sizes, vocab_size=512, num_hidden_layers=2, sliding_window=4096)
+    model, ids, settings = AutoModelForCausalLM.from_config(config, dtype="bfloat16"), random_ids(1, 5100) % 512, {}
+    window_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * 4096 * config.head_dim * 2
+    for trim_windows in (False, True):
+        cache = StaticCache(config, max_cache_len=32768, trim_windows=trim_windows)
+        model.generate(ids, max_new_tokens=1, cache=cache)
+        size = sum(buffer.nbytes for buffer in cache.buffers())
+        print(f"  {trim_windows=}: {size / 2**20:.1f} MiB, {size / window_bytes:.2f}x the window's keys and values")
+        # The window moves once in these 64 steps, which is twelve times as often as in a long answer.
+        settings[f"{trim_windows=}"] = lambda cache=cache: step_ms(model, ids, 64, cache=copy.deepcopy(cache))
+    compare("ms/token", settings, repeats=21)
 
 
 def ragged():
@@ -224,7 +241,7 @@ def one_prefill(implementation, length):
 
 CHECKS = {
     check.__name__: check
-    for check in (kernels, reserved, window, ragged, finished, fork, engine, lookup, sampling, cap, memory)
+    for check in (kernels, reserved, window, trimmed, ragged, finished, fork, engine, lookup, sampling, cap, memory)
 }
 
 if __name__ == "__main__":

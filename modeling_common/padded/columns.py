@@ -11,6 +11,7 @@ from torch import Tensor
 from ..engine.penalties import NO_TOKEN
 from ..engine.sequence import Sequence
 from ..storage.buffers import CacheStorage
+from ..support.torch_internals import is_exporting
 from ..support.transfer import to_device
 from ..support.value_checks import Checks
 
@@ -103,11 +104,14 @@ class ColumnRecord(CacheStorage):
         self.lengths.copy_(lengths)
         self.columns.copy_(column)
 
-    def begin(self, past: Past, counts: Tensor, checks: Checks) -> None:
+    def begin(self, past: Past, counts: Tensor, checks: Checks, reads_past_ends: bool) -> None:
         """Gets ready for a forward that has made its checks, and brings `counts` real tokens to the first rows."""
         if checks.in_graph:
             if past.is_rewound:
+                before = self.lengths.clone()
                 self.rewind(checks.choose(past.columns, self.columns))
+                if reads_past_ends and torch.compiler.is_compiling() and not is_exporting():
+                    self.erase_in_graph(self.lengths, before)
             return
         starts = self.read_lengths()
         if past.is_rewound:

@@ -156,7 +156,7 @@ class PaddedCall:
             if self.past.has_odd_positions:
                 cache.ignore_positions()
             with self._changing(cache):
-                cache.begin(self.past, counts, checks)
+                cache.begin(self.past, counts, checks, self.model.attention_backend.reads_past_ends)
             self.ends = cache.lengths[:batch] + counts
         bounds = (tokens, tokens) if cache is None and padding is None else None
         span = Span(self.ends, bounds=bounds, in_graph=checks.in_graph)

@@ -112,6 +112,11 @@ class CacheStorage(nn.Module):
             for buffer in self._layer_buffers(trimmed=True):
                 buffer[slot, :, max(0, first - trimmed) : max(0, end - trimmed)] = 0
 
+    def erase_in_graph(self, firsts: Tensor, ends: Tensor) -> None:
+        """A range of positions in each slot. Trimmed layers need none: in a graph they spill, which erases."""
+        if buffers := list(self._layer_buffers(trimmed=False)):
+            _erase_ranges(buffers, firsts, ends)
+
     def clear(self) -> None:
         for buffer in self.buffers():
             self._pages.clear(buffer)
@@ -203,6 +208,16 @@ def _write(buffers: tuple[Tensor, Tensor], key: Tensor, value: Tensor, group: Gr
             new = torch.where(is_real, new, buffer[slots, :, positions])
         buffer[slots, :, positions] = new
     return keys, values
+
+
+@torch.library.custom_op("fa_models::erase_ranges", mutates_args=("buffers",))
+def _erase_ranges(buffers: list[Tensor], firsts: Tensor, ends: Tensor) -> None:
+    """An operator, so that on a CPU the usual empty ranges cost nothing. Reading them would break a CUDA graph."""
+    if not firsts.is_cpu or (firsts < ends).any():
+        places = torch.arange(buffers[0].shape[2], device=firsts.device)
+        is_inside = (places >= firsts[:, None]) & (places < ends[:, None])
+        for buffer in buffers:
+            buffer.masked_fill_(is_inside[:, None, :, None], 0)
 
 
 def _destinations(group: Group, capacity: int) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -1,5 +1,6 @@
 """torch.compile: one graph for every decode step, and what a graph does where eager code would raise."""
 
+import functools
 import itertools
 import re
 
@@ -34,6 +35,12 @@ def counted(function, backend="eager"):
 
 def contents(cache):
     return [buffer.clone() for buffer in cache.buffers()]
+
+
+def largest_allocation(sources):
+    """In elements, in the code that Inductor wrote."""
+    shapes = re.findall(r"empty_strided_\w+\(\(([\d, ]*)\)", "\n".join(sources))
+    return max(torch.Size(map(int, re.findall(r"\d+", shape))).numel() for shape in shapes)
 
 
 def check_decoding(runner, family, model, step, cache, masked):
@@ -77,9 +84,23 @@ def test_inductor_updates_the_cache_in_place(runner, rows):
     step, counter = counted(model.forward, "inductor")
     _, sources = run_and_get_code(check_decoding, runner, family, model, step, cache, masked=True)
     assert counter.frame_count == 1
-    shapes = re.findall(r"empty_strided_\w+\(\(([\d, ]*)\)", "\n".join(sources))
-    sizes = [torch.Size(map(int, re.findall(r"\d+", shape))).numel() for shape in shapes]
-    assert sizes and max(sizes) < cache.keys_and_values(0)[0][:2].numel()
+    assert largest_allocation(sources) < cache.keys_and_values(0)[0][:2].numel()
+
+
+@runners.only([SDPA])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_graph_rewinds_past_keys_that_are_not_finite(runner, backend):
+    model, tokens = runner.load("llama", num_hidden_layers=1), tiny.tokens(7)
+    (ids, mask), cache = tiny.pad([tokens, tokens[:4]], "left"), runner.cache(model, 2, length=200)
+    model(ids[:, :6], mask[:, :6], cache=cache)
+    model(inputs_embeds=torch.full((2, 3, 64), torch.nan), cache=cache)
+    step = functools.partial(counted(model.forward, backend)[0], cache=cache, cache_position=torch.tensor([6]))
+    if backend == "inductor":
+        out, sources = run_and_get_code(step, ids[:, 6:])
+        assert largest_allocation(sources) < cache.keys_and_values(0)[0].numel()
+    else:
+        out = step(ids[:, 6:])
+    runner.assert_close(out.logits[:, 0], tiny.reference("llama", tokens, num_hidden_layers=1)[[6, 3]])
 
 
 def padded(length, device="cpu"):
