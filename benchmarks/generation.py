@@ -122,7 +122,7 @@ def trimmed():
         print(f"  {trim_windows=}: {size / 2**20:.1f} MiB, {size / window_bytes:.2f}x the window's keys and values")
         # The window moves once in these 64 steps, which is twelve times as often as in a long answer.
         settings[f"{trim_windows=}"] = lambda cache=cache: step_ms(model, ids, 64, cache=copy.deepcopy(cache))
-    compare("ms/token", settings, repeats=21)
+    compare("ms/token", settings, repeats=15)
 
 
 def ragged():

@@ -225,7 +225,7 @@ def _destinations(group: Group, capacity: int) -> tuple[Tensor, Tensor, Tensor |
     ends = group.span.ends
     from_end = torch.arange(group.width, device=ends.device) - group.width
     is_real = None if group.counts is None else (from_end >= -group.counts[:, None])[:, :, None, None]
-    return group.slots()[:, None], (ends[:, None] + from_end) % capacity, is_real
+    return group.slots().long()[:, None], (ends[:, None] + from_end) % capacity, is_real
 
 
 def check_size(sizes: Sizes, slots: int, capacity: int, dtype: torch.dtype, trim_windows: bool) -> None:

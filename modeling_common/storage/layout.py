@@ -20,9 +20,9 @@ class Group:
     is_unprepared: bool = False  # a forward inside a graph can't call `CacheStorage.prepare`
 
     def slots(self) -> Tensor:
-        """(rows,) int64."""
+        """(rows,): each row's slot."""
         if self.span.slots is not None:
-            return self.span.slots.long()
+            return self.span.slots
         return torch.arange(self.first_slot, self.first_slot + len(self.span.ends), device=self.span.ends.device)
 
     def select(self, x: Tensor) -> Tensor:

@@ -124,7 +124,7 @@ class Windows(nn.Module):
     def locate(self, group: Group) -> tuple[Group, Spill | None]:
         """The group as the sliding layers see it. It must be called once a step, since a spill updates `trimmed`."""
         span, slots = group.span, group.slots()
-        trimmed = self.trimmed[slots]
+        trimmed = self.trimmed.index_select(0, slots)
         if not group.is_unprepared and group.width <= self.widest_step:
             bounds = (0, min(span.bounds(self.room)[1], self.room)) if span.in_graph else None
             own_span = Span(span.ends - trimmed, span.slots, bounds=bounds, in_graph=span.in_graph)
