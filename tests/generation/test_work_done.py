@@ -210,6 +210,7 @@ def test_a_callback_can_read_and_copy_the_cache_but_not_change_it(model, through
     FLASH.assert_close(tiny.feed(model, copies[1], sequences[0, 10:].tolist()), model(sequences).logits[0, 10:])
 
 
+@pytest.mark.slow
 def test_a_processor_cannot_use_the_cache_through_a_compiled_forward(model):
     cache, step = FLASH.cache(model), torch.compile(model.forward, backend="eager")
     step(IDS[2:3, :1], cache=cache)

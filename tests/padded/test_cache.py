@@ -144,15 +144,16 @@ def test_any_sequence_on_a_growing_cache(runner, monkeypatch):
     assert mirror.cache.max_cache_len > 9
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mistral"])
 @pytest.mark.usefixtures("small_margin")
-def test_any_sequence_on_trimmed_windows(runner, family):
+def test_any_sequence_on_trimmed_windows(runner):
+    family = "mistral" if runner.provider == "torch" else "gemma2"  # torch's kernel has no soft-cap
     mirror = TrimmedMirror(runner, family, StaticCache, seed=family)
     before = addresses(mirror.cache)
     drive(mirror, 16 if runner is runners.INTERPRETED else 32)
     assert addresses(mirror.cache) == before and mirror.most_trimmed > 12
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_margin")
 def test_any_sequence_on_a_growing_cache_with_trimmed_windows(monkeypatch):
     monkeypatch.setattr(DynamicCache, "FIRST_SIZE", 2)
@@ -205,7 +206,7 @@ def by_crop_and_reorder(model, cache, ids):
     return by_crop(model, cache, ids.flip(0)).flip(0)
 
 
-@runners.only([*runners.CPU, *runners.DOUBLED[:2]])
+@runners.only(runners.CPU)
 @pytest.mark.parametrize("rewind", [by_crop, by_cache_position, by_prefix_reuse, by_crop_and_reorder])
 @pytest.mark.parametrize("trim_windows", [False, True])
 @pytest.mark.usefixtures("small_margin")

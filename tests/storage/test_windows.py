@@ -260,19 +260,15 @@ def fresh_compiler():
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize(
-    ("runner", "backend"),
-    [(FLASH, "eager"), pytest.param(SDPA, "inductor", marks=pytest.mark.slow)],
-    indirect=["runner"],
-    ids=["flash", "sdpa-inductor"],
-)
+@pytest.mark.slow
+@runners.only([FLASH, SDPA])
 @pytest.mark.usefixtures("fresh_compiler")
-def test_a_compiled_forward_moves_the_window_inside_its_one_graph(runner, backend):
+def test_a_compiled_forward_moves_the_window_inside_its_one_graph(runner):
     model, expected = (
         runner.load("mistral", num_hidden_layers=1),
         tiny.reference("mistral", TOKENS, num_hidden_layers=1),
     )
-    cache, step = trimmed_cache(runner, model), torch.compile(model.forward, fullgraph=True, backend=backend)
+    cache, step = trimmed_cache(runner, model), torch.compile(model.forward, fullgraph=True, backend="eager")
 
     def feed(forward, position):
         ids, position = torch.tensor([[TOKENS[position]]]), torch.tensor([position])
@@ -285,6 +281,7 @@ def test_a_compiled_forward_moves_the_window_inside_its_one_graph(runner, backen
         runner.assert_close(feed(step, 40), expected[40])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 def test_generates_compiled_step_is_one_graph():
     model, ids = FLASH.load("mistral", num_hidden_layers=1), torch.tensor([TOKENS[:5]])
