@@ -27,6 +27,7 @@ class Kernel(IntEnum):
     STORE = 5
     ATTEND = 6
     QUANTIZED_LINEAR = 7
+    SCALE = 8
 
 
 class _ThreadState(threading.local):

@@ -53,9 +53,9 @@ def _check(kernel: str, shapes_fit: bool, first: Tensor, *others: Tensor | None)
         raise ValueError(f"The {kernel} kernel can't take these tensors: {given}.")
 
 
-def _output(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _output(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     with unwatched():  # a tape has no use for it, and watching is most of what recording costs
-        return like.new_empty(shape)
+        return like.new_empty(shape, dtype=dtype)
 
 
 def _is_dense(x: Tensor, dtype: torch.dtype, *shape: int) -> bool:
@@ -139,6 +139,14 @@ def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
 def add(left: Tensor, right: Tensor) -> Tensor:
     """Exists so that a residual connection doesn't interrupt a recorded step."""
     return _binary(Kernel.ADD, left, right)
+
+
+def scale(x: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
+    """x * factor in `dtype`. Like `add`, it keeps an adapter's casts from interrupting a recorded step."""
+    _check("scale", dtype in library.DTYPES, x)
+    out = _output(x, x.shape, dtype)
+    launch(Kernel.SCALE, x.dtype, x.contiguous(), out, x.numel(), library.DTYPES[dtype], floats=(factor,))
+    return out
 
 
 @_operator()

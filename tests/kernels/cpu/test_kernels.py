@@ -42,13 +42,21 @@ def assert_rounded_once(actual, exact, atol=2e-5):
 
 def test_linear(kernels, dtype):
     for rng in cases(40):
-        tokens = rng.choice([0, 1, 1, 2, 3, 4, 7, 8, 15, 16, 17, 25, 49, 100, 601])
+        tokens = rng.choice([0, 1, 1, 2, 3, 4, 7, 11, 16, 21, 22, 42, 43, 49, 100, 601])
         inputs = rng.choice([1, 7, 16, 33, 64, 193] + [400, 1030] * (tokens < 50))
         outputs = rng.choice([1, 2, 5, 31, 48, 97] + [530] * (tokens < 50))
         x, weight = draw(rng, dtype, 1, tokens, inputs), draw(rng, dtype, outputs, inputs, scale=inputs**-0.5)
         bias = rng.choice([None, draw(rng, dtype, outputs)])
         exact = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
         assert_rounded_once(ops.linear(x, weight, bias), exact)
+
+
+def test_a_token_has_the_same_product_alone_and_among_a_few(kernels, dtype):
+    for rng in cases(3):
+        x, weight = draw(rng, dtype, 16, 1030), draw(rng, dtype, 37, 1030)
+        alone = torch.cat([ops.linear(token, weight, None) for token in x.split(1)])
+        for count in range(2, 17):
+            assert torch.equal(ops.linear(x[:count], weight, None), alone[:count])
 
 
 @pytest.mark.parametrize("has_matrix_units", [False, True])
@@ -80,6 +88,12 @@ def test_gate_and_add(kernels, dtype):
         assert_rounded_once(ops.gate(left, right, "silu"), F.silu(left.double()) * right, atol)
         assert_rounded_once(ops.gate(left, right, "gelu_tanh"), F.gelu(left.double(), approximate="tanh") * right, atol)
         assert torch.equal(ops.add(left, right), left + right)
+
+
+def test_scale(kernels, dtype):
+    for rng in cases(9):
+        x, factor, wanted = draw(rng, dtype, rng.choice([0, 1, 5]), 37), rng.choice([1.0, 0.3]), rng.choice(DTYPES)
+        torch.testing.assert_close(ops.scale(x, factor, wanted), (x.float() * factor).to(wanted), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("half", DTYPES[1:], ids=str)
@@ -136,9 +150,9 @@ def exact_attention(query, keys, values, ends, scale, window, cap):
 
 def test_attend(kernels, dtype):
     for rng in cases(50):
-        batch, tokens = rng.randint(1, 3), rng.choice([1, 1, 1, 1, 2, 5, 24, 67])
+        batch, tokens = rng.randint(1, 3), rng.choice([1, 1, 1, 2, 5, 16, 17, 24, 67])
         kv_heads, group = rng.randint(1, 3), rng.choice([1, 2, 3, 4, 7])
-        head_dim, capacity = rng.choice([2, 10, 16, 40, 64, 96, 136, 256]), rng.choice([1, 9, 70, 200])
+        head_dim, capacity = rng.choice([2, 10, 16, 40, 64, 96, 136, 256]), rng.choice([1, 9, 70, 200, 300])
         window, cap = rng.choice([0, 0, 1, 5, 66, 1000]), rng.choice([0.0, 0.0, 2.0, 50.0])
         ends = [rng.choice([0, capacity, rng.randint(1, capacity), rng.randint(1, capacity)]) for _ in range(batch)]
         query = draw(rng, dtype, batch, tokens, kv_heads * group, head_dim)
@@ -159,7 +173,20 @@ def test_attend(kernels, dtype):
         )
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_token_attends_the_same_alone_and_among_a_few_tokens_and_rows(kernels):
+    for rng in cases(12):
+        tokens, kv_heads, group = rng.choice([2, 3, 7, 16]), rng.randint(1, 3), rng.choice([1, 3, 4])
+        head_dim, end, dtype = rng.choice([10, 64, 96]), rng.choice([16, 130, 260]), rng.choice(DTYPES)
+        query = draw(rng, dtype, 2, tokens, kv_heads * group, head_dim)
+        keys, values = (draw(rng, dtype, 2, kv_heads, end, head_dim) for _ in range(2))
+        constants = None, head_dim**-0.5, rng.choice([0, 0, 5, 130]), rng.choice([0.0, 2.0])
+        together = ops.attend(query, keys, values, lengths(end, 16), *constants)
+        for token, position in enumerate(range(end - tokens, end)):
+            alone = ops.attend(query[:1, token, None], keys[:1], values[:1], lengths(position + 1), *constants)
+            assert torch.equal(alone[0, 0], together[0, token])
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 20])
 @pytest.mark.parametrize("cap", [0.0, 2.0])
 def test_attention_passes_nan_on(kernels, tokens, cap):
     query, keys = torch.ones(1, tokens, 1, 8), torch.ones(1, 1, 80, 8)
@@ -179,6 +206,7 @@ BAD_CALLS = {
     "float64": lambda: ops.rms_norm(X.double(), torch.ones(8).double(), 1e-6, 0.0),
     "norm's width": lambda: ops.rms_norm(X, torch.ones(7), 1e-6, 0.0),
     "meta device": lambda: ops.gate(X, X.to("meta"), "silu"),
+    "cast to float64": lambda: ops.scale(X, 1.0, torch.float64),
     "broadcast": lambda: ops.add(X, torch.ones(8)),
     "wide table": lambda: ops.rotate(X, torch.ones(1, 1, 1, 10), torch.ones(1, 1, 1, 10)),
     "int64 lengths": lambda: ops.attend(X, CACHE, CACHE, torch.tensor([1]), None, 1.0, 0, 0.0),

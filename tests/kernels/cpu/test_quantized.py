@@ -40,6 +40,15 @@ def test_it_is_the_exact_product_with_the_rounded_tokens(kernels, name):
 
 
 @each_format
+def test_a_token_has_the_same_product_alone_and_among_others(kernels, name):
+    torch.manual_seed(0)
+    blocks, x = random_blocks(name, 37, 512), torch.randn(16, 512)
+    alone = torch.cat([multiply(token, name, blocks) for token in x.split(1)])
+    for count in (2, 3, 4, 5, 7, 16):
+        assert torch.equal(multiply(x[:count], name, blocks), alone[:count])
+
+
+@each_format
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_the_largest_codes_do_not_overflow(kernels, name, tokens):
     blocks = torch.tensor([0x00, 0x7F, 0x80, 0xFF], dtype=torch.uint8)[:, None].repeat(1, FORMATS[name].block_bytes)

@@ -19,10 +19,17 @@ INLINE Range visible_places(const Attend& op, Index position) {
     return {op.window ? max(0, position + 1 - op.window) : 0, max(0, position + 1)};
 }
 
+// The queries that share a KV head. They are counted token by token, and within a token head by head.
+INLINE Index count_queries(const Attend& op) { return op.tokens * (op.heads / op.kv_heads); }
+
 #include "attention_decode.h"
 #include "attention_prefill.h"
 
-Needs needs(const Attend& op, int threads) { return op.tokens == 1 ? decode_needs(op, threads) : prefill_needs(op); }
+INLINE bool has_few_tokens(const Attend& op) { return op.tokens <= 16; }
+
+Needs needs(const Attend& op, int threads) {
+    return has_few_tokens(op) ? decode_needs(op, threads) : prefill_needs(op);
+}
 
 bool in_bounds(const Attend& op) {
     for (Index b = 0; b < op.batch; b++)
@@ -31,5 +38,5 @@ bool in_bounds(const Attend& op) {
 }
 
 template <class T> void attend(const Attend& op, const Team& team) {
-    op.tokens == 1 ? decode<T>(op, team) : prefill<T>(op, team);
+    has_few_tokens(op) ? decode<T>(op, team) : prefill<T>(op, team);
 }

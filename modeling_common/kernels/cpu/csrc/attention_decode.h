@@ -1,12 +1,17 @@
-// One query a head. The heads of a group share one pass over their keys and values, and a row's keys are split
-// between threads when there are too few rows and KV heads to go round.
+// A few tokens a row. The queries of a KV head share one pass over its keys and values, whose tiles are dealt out
+// to several splits when there are too few KV heads for the threads.
+//
+// Tiles and splits lie at fixed places, and a key that a query can't see adds exactly 0. So a query's result is the
+// same to the last bit, whichever tokens and rows come with it. Checking guessed tokens depends on that.
 #pragma once
 
-constexpr Index KEY_TILE = 32;
+constexpr int KEY_TILE = 8 * LANES, TILE_QUERIES = DOT_TOKENS * 2 / 3;
 
-// The attention of one head over one split, not yet divided by its total. Its sums follow it, in run order.
+// The attention of one query over one split, not yet divided by its total. Its sums follow it, in run order.
 struct alignas(64) Partial {
-    float top, total;
+    Vec totals;  // still to be added up
+    float top;
+    Range seen;
     float* sums() { return (float*)(this + 1); }
 };
 
@@ -14,130 +19,155 @@ INLINE Index partial_floats(const Attend& op) { return sizeof(Partial) / sizeof(
 INLINE Partial* partial_at(const Attend& op, float* base, Index i) { return (Partial*)(base + i * partial_floats(op)); }
 
 Index count_splits(const Attend& op, int threads) {
-    Index groups = op.batch * op.kv_heads, splits = 1;
-    while (groups * splits % threads && groups * splits < 8 * threads) splits++;
+    Index splits = 1;
+    while (op.kv_heads * splits % threads && op.kv_heads * splits < 8 * threads) splits++;
     return splits;
 }
 
 Needs decode_needs(const Attend& op, int threads) {
-    Index most_tasks = op.batch * op.kv_heads + 8 * threads;  // also if OpenMP grants fewer threads than these
-    return {most_tasks * op.heads / op.kv_heads * partial_floats(op),
-            op.heads / op.kv_heads * (partial_floats(op) + round_up(op.head_dim, RUN) + KEY_TILE)};
+    Index splits = 1;
+    for (; threads > 1; threads--) splits = max(splits, count_splits(op, threads));  // OpenMP may grant fewer
+    return {op.batch * op.kv_heads * splits * count_queries(op) * partial_floats(op),
+            count_queries(op) * (partial_floats(op) + round_up(op.head_dim, RUN))};
 }
 
-// Turns a tile's `count` products into weights, in place, and rescales what `partial` has summed so far.
-INLINE void weigh_tile(const Attend& op, float* scores, Index count, Partial& partial) {
-    Index padded = round_up(count, LANES);
-    Scoring score(op);
-    for (Index i = 0; i < padded; i += LANES) store(scores + i, score(load(scores + i)));
-    for (Index i = count; i < padded; i++) scores[i] = -INFINITY;
-    Vec tops = splat(partial.top), totals{};
-    for (Index i = 0; i < padded; i += LANES) tops = larger(tops, load(scores + i));
-    float top = max_lane(tops);
-    for (Index i = 0; i < padded; i += LANES) {
-        Vec weights = exp2(load(scores + i) - top);
-        store(scores + i, weights);
-        totals += weights;
-    }
-    if (top != partial.top) {
-        float fade = exp2(splat(partial.top - top))[0];
-        for (Index i = 0; i < round_up(op.head_dim, RUN); i += LANES)
-            store(partial.sums() + i, load(partial.sums() + i) * fade);
-        partial.total *= fade;
-        partial.top = top;
-    }
-    partial.total += sum_lanes(totals);
-}
-
-// Up to KEY_TILE keys or values, taken in turn from four runs of places that lie `spacing` elements apart.
-// Order doesn't matter to attention, and four streams keep more loads in flight than one does.
+// The keys or values of KEY_TILE places. Only those in `used` may be read.
 template <class T> struct Tile {
-    const T* first;
-    Index spacing, stride;
-    const T* operator[](Index j) const { return first + (j & 3) * spacing + (j >> 2) * stride; }
+    const T* data;
+    Index stride;
+    Range used;  // counted from the first
+
+    INLINE const T* operator[](Index j) const { return data + j * stride; }
+    INLINE Fetch fetch(Index step) const { return {(const char*)data, Index(KEY_TILE / 4 * stride * sizeof(T)), step}; }
 };
 
-// sums[h] += weights[h] . values, over RUNS runs from element `i` of each value, for `heads` <= HEADS heads.
-template <class T, int RUNS, int HEADS = DOT_TOKENS>
-INLINE void add_values(Tile<T> values, Index i, Index available, const float* weights, Index count, Index heads,
-                       float* sums, Index sums_stride, Index ahead) {
-    if constexpr (HEADS > 1)
-        if (heads < HEADS)
-            return add_values<T, RUNS, HEADS - 1>(values, i, available, weights, count, heads, sums, sums_stride,
-                                                  ahead);
-    Vec tile[HEADS][2 * RUNS];
-    UNROLL for (int h = 0; h < HEADS; h++)
-        UNROLL for (int v = 0; v < 2 * RUNS; v++) tile[h][v] = load(sums + h * sums_stride + i + v * LANES);
-    for (Index j = 0; j < count; j++) {
-        const T* value = values[j] + i;
-        prefetch_to_l2((const char*)value + ahead, RUNS * RUN * sizeof(T));
-        Vec factors[HEADS];
-        UNROLL for (int h = 0; h < HEADS; h++) factors[h] = splat(weights[h * KEY_TILE + j]);
+// Turns a query's products with a tile's keys into weights, in place, and rescales what `partial` has summed so far.
+NOINLINE void weigh_tile(const Attend& op, Scoring score, float* products, Index start, Partial& partial) {
+    Vec scores[KEY_TILE / LANES], tops = splat(partial.top);
+    Bits place;  // counted from the first that is seen. Earlier ones wrap around
+    UNROLL for (int lane = 0; lane < LANES; lane++) place[lane] = lane;
+    place += uint32_t(start - partial.seen.begin);
+    UNROLL for (int v = 0; v < KEY_TILE / LANES; v++, place += LANES) {
+        Vec scored = score(load(products + v * LANES));
+        scores[v] = place < uint32_t(partial.seen.end - partial.seen.begin) ? scored : splat(-INFINITY);
+        tops = larger(tops, scores[v]);
+    }
+    if (float top = largest_lane(tops)[0]; top != partial.top) {
+        Vec fade = exp2(splat(partial.top - top));
+        for (Index i = 0; i < round_up(op.head_dim, RUN); i += LANES)
+            store(partial.sums() + i, load(partial.sums() + i) * fade);
+        partial.totals *= fade;
+        partial.top = top;
+        forget_loads();
+    }
+    Vec totals = partial.totals, top = splat(partial.top);
+    UNROLL for (int v = 0; v < KEY_TILE / LANES; v++) {
+        Vec weights = exp2(scores[v] - top);
+        store(products + v * LANES, weights);
+        totals += weights;
+    }
+    partial.totals = totals;
+}
+
+// products[q] = queries[q] . keys
+template <int QUERIES, class T>
+NOINLINE void multiply_keys(Tile<T> keys, Index head_dim, const float* queries, float* products, Fetch& fetch) {
+    Fetch ahead = fetch;  // in registers
+    auto [begin, end] = keys.used;
+    for (Index j = begin & -4; j < end; j += 4) {
+        const T* rows[4];
+        UNROLL for (int r = 0; r < 4; r++) rows[r] = keys[j + r];
+        if (__builtin_expect(j < begin || j + 4 > end, 0))
+            UNROLL for (int r = 0; r < 4; r++) rows[r] = keys[max(begin, min(j + r, end - 1))];
+        Vec sums[QUERIES][4] = {};
+        const float* x = queries;
+        Index left = head_dim;
+        for (; left >= RUN; left -= RUN) ahead.advance<RUN * sizeof(T)>(), dot_run(sums, rows, x);
+        if (__builtin_expect(left, 0)) dot_run(sums, rows, x, left);
+        UNROLL for (int q = 0; q < QUERIES; q++) write(products + q * KEY_TILE + j, sum_each(sums[q]));
+    }
+    fetch.next = ahead.next;
+}
+
+// sums[q] += weights[q] . values, over RUNS runs from element `i` of each value.
+template <int QUERIES, int RUNS, class T>
+INLINE void add_values(Tile<T> values, Index i, Index available, const float* weights, float* sums, Index sums_stride,
+                       Fetch& fetch) {
+    Vec tile[QUERIES][2 * RUNS];
+    UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLL for (int v = 0; v < 2 * RUNS; v++) tile[q][v] = load(sums + q * sums_stride + i + v * LANES);
+    for (Index j = values.used.begin; j < values.used.end; j++) {
+        if (j % (4 / RUNS) == 0) fetch.advance<RUN * sizeof(T)>();
+        Vec factors[QUERIES];
+        UNROLL for (int q = 0; q < QUERIES; q++) factors[q] = splat(weights[q * KEY_TILE + j]);
         UNROLL for (int v = 0; v < 2 * RUNS; v++) {
-            Vec part = load_half(value + v / 2 * RUN, v % 2, available);
-            UNROLL for (int h = 0; h < HEADS; h++) tile[h][v] += factors[h] * part;
+            Vec part = load_half(values[j] + i + v / 2 * RUN, v % 2, available);
+            UNROLL for (int q = 0; q < QUERIES; q++) accumulate<float>(tile[q][v], factors[q], part);
         }
     }
-    UNROLL for (int h = 0; h < HEADS; h++)
-        UNROLL for (int v = 0; v < 2 * RUNS; v++) store(sums + h * sums_stride + i + v * LANES, tile[h][v]);
+    UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLL for (int v = 0; v < 2 * RUNS; v++) store(sums + q * sums_stride + i + v * LANES, tile[q][v]);
 }
 
-// While a tile's keys are multiplied its values are fetched, and while its values are summed, the next keys.
+template <int QUERIES, class T>
+NOINLINE void sum_values(const Attend& op, Tile<T> values, const float* weights, float* sums, Fetch& fetch) {
+    Fetch ahead = fetch;
+    Index i = 0, stride = partial_floats(op);
+    for (; i + 2 * RUN <= op.head_dim; i += 2 * RUN)
+        add_values<QUERIES, 2>(values, i, RUN, weights, sums, stride, ahead);
+    for (; i < op.head_dim; i += RUN) add_values<QUERIES, 1>(values, i, op.head_dim - i, weights, sums, stride, ahead);
+    fetch.next = ahead.next;
+}
+
+// Every `splits`th tile of a row's KV head. Each is fetched while the one before it is at work.
 template <class T>
-void decode_tile(const Attend& op, Tile<T> keys, Tile<T> values, Index count, const float* queries, float* scores,
-                 float* partials) {
-    Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), stride = partial_floats(op);
-    Index to_values = (intptr_t)values.first - (intptr_t)keys.first;
-    for (Index h = 0; h < group; h += DOT_TOKENS)
-        for (Index j = 0; j < count; j += 4) {
-            const T* rows[4];
-            UNROLL for (int r = 0; r < 4; r++) rows[r] = keys[j] + min(r, count - 1) * keys.spacing;
-            dot_tile(rows, queries + h * depth, group - h, op.head_dim, scores + h * KEY_TILE + j, KEY_TILE,
-                     {to_values, RUN * sizeof(T)});
+void decode_split(const Attend& op, const Team& team, Index b, Index kv_head, int split, int splits, float* result) {
+    Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), offset = op.ends[b] - op.tokens;
+    Index floats = count_queries(op) * partial_floats(op);
+    float *partials = team.own, *queries = partials + floats;
+    memset(partials, 0, floats * sizeof(float));
+    Tiling<TILE_QUERIES> tiles{count_queries(op)};
+    for (Index tile = 0; tile < tiles.count; tile++)
+        for (Index first = tiles.begin(tile), q = first; q < first + tiles.length(tile); q++) {
+            const T* query = head<T>(op.query, b, q / group, kv_head * group + q % group);
+            to_runs(query, queries + first * depth, op.head_dim, q - first, tiles.length(tile));
+            *partial_at(op, partials, q) = {Vec{}, UNSEEN, visible_places(op, offset + q / group)};
         }
-    for (Index h = 0; h < group; h++) weigh_tile(op, scores + h * KEY_TILE, count, *partial_at(op, partials, h));
-    Index to_next_keys = KEY_TILE / 4 * keys.stride * sizeof(T) - to_values;
-    for (Index h = 0; h < group; h += DOT_TOKENS) {
-        float *weights = scores + h * KEY_TILE, *sums = partial_at(op, partials, h)->sums();
-        Index i = 0;
-        for (; i + 2 * RUN <= op.head_dim; i += 2 * RUN)
-            add_values<T, 2>(values, i, RUN, weights, count, group - h, sums, stride, to_next_keys);
-        for (; i < op.head_dim; i += RUN)
-            add_values<T, 1>(values, i, op.head_dim - i, weights, count, group - h, sums, stride, to_next_keys);
-    }
-}
 
-template <class T>
-void decode_split(const Attend& op, const Team& team, Index b, Index kv_head, Range places, float* result) {
-    Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), bytes = group * partial_floats(op) * 4;
-    float *partials = team.own, *queries = partials + group * partial_floats(op), *scores = queries + group * depth;
-    memset(partials, 0, bytes);
-    for (Index h = 0; h < group; h++) {
-        to_runs(head<T>(op.query, b, 0, kv_head * group + h), queries + h * depth, op.head_dim);
-        partial_at(op, partials, h)->top = UNSEEN;
+    Range places = {visible_places(op, offset).begin, op.ends[b]};
+    auto tile_at = [&](const Heads& cache, Index start) {
+        Range used = {max(0, places.begin - start), min(KEY_TILE, places.end - start)};
+        return Tile<T>{head<T>(cache, slot_of(op, b), start, kv_head), cache.token_stride, used};
+    };
+    Scoring score(op);
+    alignas(64) float weights[TILE_QUERIES * KEY_TILE] = {};
+    Index jump = splits * KEY_TILE, step = ceil_div(RUN * sizeof(T), tiles.count);
+    Index start = places.begin / jump * jump + split * KEY_TILE;
+    for (start += start + KEY_TILE <= places.begin ? jump : 0; start < places.end; start += jump) {
+        Tile<T> keys = tile_at(op.keys, start), values = tile_at(op.values, start);
+        Index next = start + jump < places.end ? start + jump : start;
+        Fetch next_keys = tile_at(op.keys, next).fetch(step), next_values = tile_at(op.values, next).fetch(step);
+        for (Index tile = 0; tile < tiles.count; tile++)
+            with_constant<TILE_QUERIES>(tiles.length(tile), [&](auto count) {
+                Index first = tiles.begin(tile);
+                multiply_keys<count()>(keys, op.head_dim, queries + first * depth, weights, next_keys);
+                for (int q = 0; q < count; q++)
+                    weigh_tile(op, score, weights + q * KEY_TILE, start, *partial_at(op, partials, first + q));
+                sum_values<count()>(op, values, weights, partial_at(op, partials, first)->sums(), next_values);
+            });
     }
-    Index slot = slot_of(op, b), quarter = (places.end - places.begin) / 4;
-    Index key_stride = op.keys.token_stride, value_stride = op.values.token_stride;
-    for (Index done = 0, count; done < places.end - places.begin; done += count) {
-        bool is_tail = done == 4 * quarter;  // the last few keys, side by side
-        Index first = places.begin + (is_tail ? done : done / 4), spacing = is_tail ? 1 : quarter;
-        count = is_tail ? places.end - first : min(KEY_TILE, 4 * quarter - done);
-        decode_tile<T>(op, {head<T>(op.keys, slot, first, kv_head), spacing * key_stride, key_stride},
-                       {head<T>(op.values, slot, first, kv_head), spacing * value_stride, value_stride}, count,
-                       queries, scores, partials);
-    }
-    memcpy(result, partials, bytes);
+    memcpy(result, partials, floats * sizeof(float));
 }
 
 template <class T> void merge_splits(const Attend& op, const Team& team, float* first, Index splits, T* out) {
-    Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN);
+    Index queries = count_queries(op), depth = round_up(op.head_dim, RUN);
     float top = UNSEEN, total = 0, *sums = team.own;
-    for (Index s = 0; s < splits; s++) top = fmaxf(top, partial_at(op, first, s * group)->top);
+    for (Index s = 0; s < splits; s++) top = fmaxf(top, partial_at(op, first, s * queries)->top);
     memset(sums, 0, depth * sizeof(float));
     for (Index s = 0; s < splits; s++) {
-        Partial& partial = *partial_at(op, first, s * group);
+        Partial& partial = *partial_at(op, first, s * queries);
         float weight = exp2(splat(partial.top - top))[0];
-        total += weight * partial.total;
+        total += weight * sum_lanes(partial.totals);
         for (Index i = 0; i < depth; i += LANES) store(sums + i, load(sums + i) + load(partial.sums() + i) * weight);
     }
     for (Index i = 0; i < op.head_dim; i += LANES) {
@@ -148,18 +178,16 @@ template <class T> void merge_splits(const Attend& op, const Team& team, float* 
 }
 
 template <class T> void decode(const Attend& op, const Team& team) {
-    Index group = op.heads / op.kv_heads, splits = count_splits(op, team.size);
+    Index group = op.heads / op.kv_heads, queries = count_queries(op), splits = count_splits(op, team.size);
     for (Index task; (task = team.take_task()) < op.batch * op.kv_heads * splits;) {
         Index split = task % splits, kv_head = task / splits % op.kv_heads, b = task / splits / op.kv_heads;
-        Range all = visible_places(op, op.ends[b] - 1);
-        Index length = all.end - all.begin;
-        Range places = {all.begin + length * split / splits, all.begin + length * (split + 1) / splits};
-        decode_split<T>(op, team, b, kv_head, places, team.shared + task * group * partial_floats(op));
+        decode_split<T>(op, team, b, kv_head, split, splits, team.shared + task * queries * partial_floats(op));
     }
     team.barrier();
-    Range heads = team.share(op.batch * op.heads);
-    for (Index h = heads.begin; h < heads.end; h++) {
-        float* first = team.shared + (h / group * splits * group + h % group) * partial_floats(op);
-        merge_splits(op, team, first, splits, (T*)op.out + h * op.head_dim);
+    Range heads = team.share(op.batch * op.tokens * op.heads);
+    for (Index i = heads.begin; i < heads.end; i++) {
+        Index h = i % op.heads, token = i / op.heads % op.tokens, b = i / op.heads / op.tokens;
+        Index partial = (b * op.kv_heads + h / group) * splits * queries + token * group + h % group;
+        merge_splits(op, team, team.shared + partial * partial_floats(op), splits, (T*)op.out + i * op.head_dim);
     }
 }

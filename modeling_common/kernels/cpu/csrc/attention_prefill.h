@@ -2,7 +2,7 @@
 // block of panels shares the work of widening each tile of keys and values.
 #pragma once
 
-constexpr Index BLOCK_QUERIES = 192, BLOCK_KEYS = 128;
+constexpr Index BLOCK_QUERIES = 384, BLOCK_KEYS = 128;
 
 struct PanelState {
     alignas(64) float tops[PANEL], totals[PANEL], positions[PANEL];
@@ -29,7 +29,15 @@ INLINE void weigh_panel(const Attend& op, PanelState& panel, float* scores, Inde
     for (Index lane = 0; lane < panel.lanes; lane += LANES) {
         float* column = scores + lane;
         Vec old_top = load(panel.tops + lane), top = old_top, total{};
-        for (Index j = 0; j < count; j++) {
+        Index j = 0;
+        if (!masked && !op.softcap)  // the usual tile. One comparison in four waits for the one before it
+            for (; j + 4 <= count; j += 4) {
+                Vec four[4];
+                UNROLL for (int k = 0; k < 4; k++) four[k] = load(column + (j + k) * PANEL) * score.scale;
+                UNROLL for (int k = 0; k < 4; k++) store(column + (j + k) * PANEL, four[k]);
+                top = larger(top, larger(larger(four[0], four[1]), larger(four[2], four[3])));
+            }
+        for (; j < count; j++) {
             Vec scored = score(load(column + j * PANEL));
             if (masked) {
                 Vec age = load(panel.positions + lane) - (float)(first_place + j);
@@ -39,7 +47,7 @@ INLINE void weigh_panel(const Attend& op, PanelState& panel, float* scores, Inde
             store(column + j * PANEL, scored);
             top = larger(top, scored);
         }
-        _Pragma("GCC unroll 2") for (Index j = 0; j < count; j++) {
+        _Pragma("GCC unroll 4") for (j = 0; j < count; j++) {
             Vec weights = exp2(load(column + j * PANEL) - top);
             store(column + j * PANEL, weights);
             total += weights;
@@ -51,7 +59,7 @@ INLINE void weigh_panel(const Attend& op, PanelState& panel, float* scores, Inde
     }
 }
 
-// Queries `first` to `first + count` of one KV head, counted token by token and within a token head by head.
+// Queries `first` to `first + count` of one KV head.
 template <class T>
 void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, Index first, Index count) {
     Index group = op.heads / op.kv_heads, depth = round_up(op.head_dim, RUN), panel_count = ceil_div(count, PANEL);
@@ -123,7 +131,7 @@ void prefill_block(const Attend& op, const Team& team, Index b, Index kv_head, I
 }
 
 template <class T> void prefill(const Attend& op, const Team& team) {
-    Index queries = op.tokens * (op.heads / op.kv_heads), groups = op.batch * op.kv_heads;
+    Index queries = count_queries(op), groups = op.batch * op.kv_heads;
     // Smaller blocks when there would be too few for the threads to finish together.
     Index block = min(BLOCK_QUERIES, round_up(ceil_div(queries * groups, 2 * team.size), PANEL));
     Index blocks = ceil_div(queries, block);

@@ -67,18 +67,6 @@ INLINE Ints factor(int n) { return Ints{} + n; }
 // How many times a partial sum takes add_dot, with codes of so many bits and inputs up to 127.
 constexpr int most_dots(int bits) { return HAS_DOT ? 8 : 128 >> bits; }
 
-// Left alone, the compiler makes all the products of an integer sum first, and runs out of registers.
-INLINE void finish(Ints& sum) {
-#if defined(FA_AVX512) || defined(FA_AVX2)
-    asm volatile("" : "+v"(sum));
-#elif defined(FA_SDOT)
-    asm volatile("" : "+w"(sum));
-#endif
-}
-
-// Reading a value again is cheaper than the compiler's way of keeping it, which is on the stack.
-INLINE void forget_loads() { asm volatile("" ::: "memory"); }
-
 INLINE Vec as_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
 INLINE void store_low_bytes(int8_t* to, Bits x) {

@@ -5,7 +5,7 @@
 
 using Index = int64_t;
 
-enum Kernel : int64_t { LINEAR, RMS_NORM, GATE, ADD, ROTATE, STORE, ATTEND, QUANTIZED_LINEAR };
+enum Kernel : int64_t { LINEAR, RMS_NORM, GATE, ADD, ROTATE, STORE, ATTEND, QUANTIZED_LINEAR, SCALE };
 enum Dtype : int64_t { FLOAT32, BFLOAT16, FLOAT16 };
 enum Activation : int64_t { SILU, GELU_TANH };
 enum Format : int64_t { Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K };
@@ -45,6 +45,13 @@ struct Binary {  // GATE: activation(left) * right. ADD: left + right
     Activation activation;
 };
 
+struct Scale {  // x * factor, stored in another dtype
+    void *x, *out;
+    Index count;
+    Dtype out_dtype;
+    double factor;
+};
+
 struct Rotate {
     Heads x;
     float *cos, *sin;  // (batch, tokens, rotary_dim)
@@ -75,6 +82,7 @@ struct Launch {
         QuantizedLinear quantized_linear;
         RmsNorm rms_norm;
         Binary binary;
+        Scale scale;
         Rotate rotate;
         Store store;
         Attend attend;

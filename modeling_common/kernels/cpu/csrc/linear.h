@@ -1,46 +1,97 @@
 // out = x . weight^T + bias, reading the weight where and as it is stored.
 #pragma once
 
-constexpr Index FEW_TOKENS = 15;
+constexpr Index FEW_TOKENS = 7 * DOT_TOKENS;  // up to about here, this way is as fast as a whole panel
 constexpr Index BLOCK_TOKENS = 576, BLOCK_OUTPUTS = 96, BLOCK_DEPTH = 96;  // sized for the first two cache levels
 
-Needs needs(const Linear& op, int threads) {
+Needs needs(const Linear& op) {
     Index depth = round_up(op.inputs, RUN);
-    if (op.tokens <= FEW_TOKENS) return {op.tokens * (op.outputs + 4 * threads) + 4 * LANES, op.tokens * depth};
+    if (op.tokens <= FEW_TOKENS) return {0, op.tokens * depth};
     return {round_up(min(op.tokens, BLOCK_TOKENS), PANEL) * depth, BLOCK_OUTPUTS * (BLOCK_DEPTH + BLOCK_TOKENS)};
 }
 
-// Bound by memory. Each thread reads its share of the weight once, as four far-apart streams, which keeps
-// more loads in flight than one stream does.
-template <class T> void stream_weights(const Linear& op, const Team& team) {
-    Range share = team.share(op.outputs);
-    Index outputs = share.end - share.begin, quarter = ceil_div(outputs, 4);
-    Index depth = round_up(op.inputs, RUN), sums_stride = 4 * quarter;
-    float* x = team.own;                                                       // (tokens, depth)
-    float* sums = team.shared + op.tokens * (share.begin + 4 * team.thread);  // (tokens, quarter, 4)
-    for (Index t = 0; t < op.tokens; t++) to_runs(row<T>(op.x, t), x + t * depth, op.inputs);
+// ---- Few tokens: bound by memory. One band of the weight's rows is multiplied while the next is fetched ----
 
-    // A row takes several passes when there are more tokens than a tile holds. They share the next row's fetch.
-    Index passes = ceil_div(op.tokens, DOT_TOKENS), row_bytes = op.inputs * sizeof(T);
-    Index distance = (passes == 1 ? 0 : row_bytes) + 1024, pass_bytes = row_bytes / passes;
-    Index step = ceil_div(RUN * sizeof(T), passes);
-    for (Index n = 0; n < quarter; n++) {
-        const T* rows[4];
-        UNROLL for (int r = 0; r < 4; r++)
-            rows[r] = (T*)op.weight + min(share.begin + r * quarter + n, share.end - 1) * op.inputs;
-        for (Index pass = 0, t = 0; pass < passes; pass++, t += DOT_TOKENS)
-            dot_tile(rows, x + t * depth, op.tokens - t, op.inputs, sums + t * sums_stride + 4 * n, sums_stride,
-                     {distance + pass * pass_bytes, step});
-    }
-    for (Index t = 0; t < op.tokens; t++)
-        for (Index r = 0, first = share.begin; r < 4; r++, first += quarter)
-            for (Index n = 0, count = min(quarter, share.end - first); n < count; n += LANES) {
-                Vec sum;
-                UNROLL for (int lane = 0; lane < LANES; lane++) sum[lane] = sums[t * sums_stride + 4 * (n + lane) + r];
-                if (op.bias) sum += load((T*)op.bias + first + n, count - n);
-                store((T*)op.out + t * op.outputs + first + n, sum, count - n);
-            }
+constexpr int BAND_ROWS = 16;
+constexpr int SPAN_FLOATS = 3072;  // of x, which stay in the first-level cache while a band's rows go by
+
+INLINE Index count_bands(const Linear& op) { return ceil_div(op.outputs, BAND_ROWS); }
+
+template <class T> INLINE Fetch fetch_band(const Linear& op, Index band, Index step) {
+    Index band_bytes = BAND_ROWS * op.inputs * sizeof(T);
+    return {(const char*)op.weight + band * band_bytes, band_bytes / 4, step};
 }
+
+// sums[t][n] += x[t] * band[n], lane by lane, over one or more runs from element `i` on.
+template <int TOKENS, class T>
+NOINLINE void dot_span(const T* const* band, Index i, Index runs, const float* x, Vec (*sums)[BAND_ROWS],
+                       Fetch& fetch) {
+    Fetch ahead = fetch;  // in registers
+    NO_UNROLL for (int n = 0; n < BAND_ROWS; n += 4) {
+        const T* rows[4];
+        Vec tile[TOKENS][4];
+        UNROLL for (int r = 0; r < 4; r++) {
+            rows[r] = band[n + r] + i;
+            UNROLL for (int t = 0; t < TOKENS; t++) tile[t][r] = sums[t][n + r];
+        }
+        const float *inputs = x, *end = x + runs * TOKENS * RUN_WORDS<T>;
+        do {
+            ahead.advance<RUN * sizeof(T)>();
+            dot_run(tile, rows, inputs);
+        } while (inputs != end);
+        UNROLL for (int r = 0; r < 4; r++)
+            UNROLL for (int t = 0; t < TOKENS; t++) sums[t][n + r] = tile[t][r];
+    }
+    fetch.next = ahead.next;
+}
+
+// The outputs from `first` on, for a tile of tokens that is packed in x.
+template <class T>
+void multiply_band(const Linear& op, Index first, const float* x, int tokens, T* out, Fetch& fetch) {
+    Vec sums[DOT_TOKENS][BAND_ROWS];
+    for (Index t = 0; t < tokens; t++)
+        UNROLL for (int n = 0; n < BAND_ROWS; n++) sums[t][n] = in_register(Vec{});
+    const T* band[BAND_ROWS];
+    for (Index n = 0; n < BAND_ROWS; n++) band[n] = (T*)op.weight + min(first + n, op.outputs - 1) * op.inputs;
+    auto add_span = [&](Index i, Index runs) {
+        with_constant<DOT_TOKENS>(tokens, [&](auto count) { dot_span<count()>(band, i, runs, x, sums, fetch); });
+        x += runs * tokens * RUN_WORDS<T>;
+    };
+    Index runs = op.inputs / RUN, span = SPAN_FLOATS / RUN / tokens;
+    for (Index run = 0; run < runs; run += span) add_span(run * RUN, min(span, runs - run));
+    if (Index rest = op.inputs % RUN) {
+        T padded[BAND_ROWS][RUN] = {};
+        for (Index n = 0; n < BAND_ROWS; n++) band[n] = (T*)memcpy(padded[n], band[n] + runs * RUN, rest * sizeof(T));
+        add_span(0, 1);
+    }
+    for (Index n = first; n < min(first + BAND_ROWS, op.outputs); n += LANES) {
+        Vec bias = op.bias ? load((T*)op.bias + n, op.outputs - n) : Vec{};
+        for (Index t = 0; t < tokens; t++)
+            store(out + t * op.outputs + n, sum_all(sums[t] + n - first) + bias, op.outputs - n);
+    }
+}
+
+// `following` is the next such product, or null. A thread fetches its first band of that during its last one of this.
+template <class T> void stream_weights(const Linear& op, const Linear* following, const Team& team) {
+    Tiling<DOT_TOKENS> tiles{op.tokens};
+    Index depth = round_up(op.inputs, RUN), step = ceil_div(RUN * sizeof(T), tiles.count);
+    for (Index tile = 0; tile < tiles.count; tile++)
+        for (Index t = 0, first = tiles.begin(tile); t < tiles.length(tile); t++)
+            to_runs(row<T>(op.x, first + t), team.own + first * depth, op.inputs, t, tiles.length(tile));
+    for (Range bands = team.first_part(count_bands(op)); !bands.is_empty();) {
+        Index first = bands.begin++ * BAND_ROWS;
+        if (bands.is_empty()) bands = team.next_part(count_bands(op));
+        Fetch fetch{(const char*)team.own, 0, 0};
+        if (!bands.is_empty()) fetch = fetch_band<T>(op, bands.begin, step);
+        else if (following) fetch = fetch_band<T>(*following, team.first_part(count_bands(*following)).begin, step);
+        for (Index tile = 0; tile < tiles.count; tile++) {
+            Index t = tiles.begin(tile);
+            multiply_band(op, first, team.own + t * depth, tiles.length(tile), (T*)op.out + t * op.outputs, fetch);
+        }
+    }
+}
+
+// ---- Many tokens: bound by arithmetic ----
 
 // Some of the outputs, for the `tokens` that are in the team's panels.
 template <class T> void multiply_block(const Linear& op, const Team& team, T* out, Index tokens, Range features) {
@@ -95,6 +146,6 @@ template <class T> void multiply_panels(const Linear& op, const Team& team) {
     }
 }
 
-template <class T> void linear(const Linear& op, const Team& team) {
-    op.tokens <= FEW_TOKENS ? stream_weights<T>(op, team) : multiply_panels<T>(op, team);
+template <class T> void linear(const Linear& op, const Linear* following, const Team& team) {
+    op.tokens <= FEW_TOKENS ? stream_weights<T>(op, following, team) : multiply_panels<T>(op, team);
 }

@@ -4,6 +4,7 @@
 namespace {
 
 #include "simd.h"
+#include "tiling.h"
 #include "views.h"
 
 #include "integers.h"
@@ -14,7 +15,9 @@ namespace {
 #include "quantized_tiles.h"
 
 constexpr int GROUP_VECTORS = GROUP_ROWS / LANES;
-constexpr int TILE_GROUPS = LANES == 16 ? 2 : 1, TILE_VECTORS = TILE_GROUPS * GROUP_VECTORS, TILE_TOKENS = 4;
+constexpr int TILE_GROUPS = LANES == 16 ? 2 : 1, TILE_VECTORS = TILE_GROUPS * GROUP_VECTORS;
+constexpr int TILE_TOKENS = LANES == 4 ? 3 : 4;
+constexpr int IN_PLACE_TOKENS = GROUP_VECTORS == 1 ? TILE_TOKENS : 1;  // as many as there are registers for
 constexpr Index BLOCK_TOKENS = 64;  // rounded together. They stay in the second-level cache while the weight goes by
 constexpr Index STREAMS = 2, FETCH_DISTANCE = 2304;  // in bytes
 
@@ -78,29 +81,30 @@ template <int COUNT> struct Fetcher {
     }
 };
 
-// Bound by memory. The groups are read as several far-apart streams, which keeps more loads in flight than one does.
-template <class F> void multiply_one_token(const Product& product, Range groups) {
+// Few tokens, which are bound by memory. Far-apart streams keep more loads in flight than one does.
+template <class F, int TOKENS> NOINLINE void multiply_in_place(const Product& product, Range groups) {
     Index length = ceil_div(groups.end - groups.begin, STREAMS);
     for (Index first = groups.begin; first < groups.begin + length; first++) {
-        Vec sums[STREAMS][GROUP_VECTORS] = {};
+        Vec sums[STREAMS][TOKENS][GROUP_VECTORS] = {};
         for (Index chunk = 0; chunk < product.chunks(); chunk++)
             for (Index s = 0, group = first; s < STREAMS && group < groups.end; s++, group += length) {
                 const uint8_t* blocks = product.blocks<F>(group) + chunk * F::CHUNK_BYTES;
                 F rows[GROUP_VECTORS];
                 UNROLL for (int v = 0; v < GROUP_VECTORS; v++) rows[v].chunk = blocks, rows[v].first_row = v * LANES;
                 Fetcher<1> fetcher{{blocks + FETCH_DISTANCE}, F::CHUNK_BYTES / (CHUNK / F::RUN_SIZE)};
-                add_chunk<F, 1>(sums + s, rows, product.x + chunk, product.columns(chunk) / F::RUN_SIZE, fetcher);
+                int runs = product.columns(chunk) / F::RUN_SIZE;
+                add_chunk<F, TOKENS>(sums[s], rows, product.x + chunk * TOKENS, runs, fetcher);
             }
         for (Index s = 0, group = first; s < STREAMS && group < groups.end; s++, group += length)
-            product.store_group(group, sums[s], 0);
+            product.store_group(group, sums[s][0], GROUP_VECTORS);
     }
 }
 
-// Each chunk is unpacked once, for all the tokens.
+// More tokens. Each chunk is unpacked once, for all of them.
 template <class F> void multiply_tokens(const Product& product, Range groups) {
     Index length = ceil_div(groups.end - groups.begin, TILE_GROUPS), tokens = product.tokens;
-    Index passes = tokens / TILE_TOKENS + tokens % TILE_TOKENS;
-    Index step = ceil_div(F::CHUNK_BYTES, passes * (CHUNK / F::RUN_SIZE));
+    Tiling<TILE_TOKENS> tiles{tokens};
+    Index step = ceil_div(F::CHUNK_BYTES, tiles.count * (CHUNK / F::RUN_SIZE));
     Unpacked<F> rows[TILE_VECTORS];
     Vec sums[BLOCK_TOKENS][TILE_VECTORS];
     for (Index first = groups.begin; first < groups.begin + length; first++) {
@@ -117,10 +121,10 @@ template <class F> void multiply_tokens(const Product& product, Range groups) {
                 fetcher.next[v / GROUP_VECTORS] = blocks.chunk + F::CHUNK_BYTES;
             }
             const Rounded* x = product.x + chunk * tokens;
-            Index t = 0;
-            for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS)
-                add_chunk<F, TILE_TOKENS>(sums + t, rows, x + t, runs, fetcher);
-            NO_UNROLL for (; t < tokens; t++) add_chunk<F, 1>(sums + t, rows, x + t, runs, fetcher);
+            for (Index tile = 0; tile < tiles.count; tile++)
+                with_constant<TILE_TOKENS, 2>(tiles.length(tile), [&](auto count) {
+                    add_chunk<F, count()>(sums + tiles.begin(tile), rows, x + tiles.begin(tile), runs, fetcher);
+                });
         }
         for (Index s = 0, group = first; s < TILE_GROUPS && group < groups.end; s++, group += length)
             product.store_group(group, sums[0] + s * GROUP_VECTORS, TILE_VECTORS);
@@ -140,9 +144,14 @@ template <class F> void multiply(const QuantizedLinear& op, Dtype dtype, const T
         }
         team.barrier();
         // Parts are whole pairs of groups, which fill the streams and the tiles.
-        for (Range pairs; team.take_part(ceil_div(product.groups(), 2), pairs);) {
+        Index count = ceil_div(product.groups(), 2);
+        for (Range pairs = team.first_part(count); !pairs.is_empty(); pairs = team.next_part(count)) {
             Range groups{2 * pairs.begin, min(2 * pairs.end, product.groups())};
-            product.tokens == 1 ? multiply_one_token<F>(product, groups) : multiply_tokens<F>(product, groups);
+            if (product.tokens > IN_PLACE_TOKENS) multiply_tokens<F>(product, groups);
+            else
+                with_constant<IN_PLACE_TOKENS>(product.tokens, [&](auto tokens) {
+                    multiply_in_place<F, tokens()>(product, groups);
+                });
         }
     }
 }

@@ -16,10 +16,7 @@ INLINE void add_run(Ints (&totals)[TOKENS][VECTORS], const Source* rows, const R
             UNROLL for (int word = first; word < first + DOTS; word++) {
                 Bits codes[VECTORS];
                 UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = rows[v].codes(run, word, plane);
-                EACH_SUM {
-                    partials[t][v] = add_dot(partials[t][v], codes[v], x[t].word(run * WORDS + word));
-                    finish(partials[t][v]);
-                }
+                EACH_SUM partials[t][v] = in_register(add_dot(partials[t][v], codes[v], x[t].word(run * WORDS + word)));
             }
             EACH_SUM {
                 if constexpr (F::IS_LARGE) totals[t][v] += times(partials[t][v], rows[v].multiple(run));

@@ -12,14 +12,6 @@ struct Rounded {  // one chunk of one token
     INLINE Ints word(int i) const { return Ints{} + read<int32_t>(codes + 4 * i); }
 };
 
-template <int SIZE = LANES / 2> INLINE Ints largest_lane(Ints x) {
-    Vec a = (Vec)x, b = a;
-    swap_blocks<SIZE>(a, b, std::make_integer_sequence<int, LANES>{});
-    x = (Ints)a > (Ints)b ? (Ints)a : (Ints)b;
-    if constexpr (SIZE > 1) return largest_lane<SIZE / 2>(x);
-    return x;
-}
-
 template <int BLOCK_SIZE> NOINLINE void round_blocks(const float* x, Index count, float weight, Rounded& to) {
     constexpr float ROUNDER = 0x1.8p23f;  // leaves the nearest integer in a sum's low bits
     for (Index block = 0; block < count; block += BLOCK_SIZE) {

@@ -24,7 +24,6 @@ INLINE Vec activate(Vec x, Activation activation) {
 }
 
 template <class T, Kernel KERNEL> void binary(const Binary& op, const Team& team) {
-    // One row is split as the linear layer before it was, so each thread reads what it has just written.
     Range rows = op.rows == 1 ? Range{0, 1} : team.share(op.rows);
     Range columns = op.rows == 1 ? team.share(op.width) : Range{0, op.width};
     for (Index r = rows.begin; r < rows.end; r++)
@@ -34,6 +33,16 @@ template <class T, Kernel KERNEL> void binary(const Binary& op, const Team& team
             Vec result = KERNEL == ADD ? left + right : activate(left, op.activation) * right;
             store((T*)op.out + r * op.width + i, result, available);
         }
+}
+
+template <class T> void scale(const Scale& op, const Team& team) {
+    Range part = team.share(op.count);
+    for (Index i = part.begin; i < part.end; i += LANES) {
+        Vec scaled = load((T*)op.x + i, part.end - i) * (float)op.factor;
+        if (op.out_dtype == FLOAT32) store((float*)op.out + i, scaled, part.end - i);
+        if (op.out_dtype == BFLOAT16) store((BFloat16*)op.out + i, scaled, part.end - i);
+        if (op.out_dtype == FLOAT16) store((Float16*)op.out + i, scaled, part.end - i);
+    }
 }
 
 template <class T> void rotate(const Rotate& op, const Team& team) {

@@ -4,6 +4,7 @@
 namespace {
 
 #include "simd.h"
+#include "tiling.h"
 #include "words.h"
 
 #include "tiles.h"
@@ -32,7 +33,7 @@ struct Scratch {
 
 Needs needs(const Launch& launch, const QuantizedKernel& quantized, int threads) {
     if (launch.kernel == QUANTIZED_LINEAR) return quantized.needs(launch.quantized_linear);
-    if (launch.kernel == LINEAR) return needs(launch.linear, threads);
+    if (launch.kernel == LINEAR) return needs(launch.linear);
     if (launch.kernel == ATTEND) return needs(launch.attend, threads);
     return {};
 }
@@ -43,12 +44,14 @@ bool in_bounds(const Launch& launch) {
     return true;
 }
 
-template <class T> void run(const Launch& launch, const QuantizedKernel& quantized, const Team& team) {
+template <class T>
+void run(const Launch& launch, const Linear* following, const QuantizedKernel& quantized, const Team& team) {
     switch (launch.kernel) {
-        case LINEAR: return linear<T>(launch.linear, team);
+        case LINEAR: return linear<T>(launch.linear, following, team);
         case RMS_NORM: return rms_norm<T>(launch.rms_norm, team);
         case GATE: return binary<T, GATE>(launch.binary, team);
         case ADD: return binary<T, ADD>(launch.binary, team);
+        case SCALE: return scale<T>(launch.scale, team);
         case ROTATE: return rotate<T>(launch.rotate, team);
         case STORE: return store_tokens<T>(launch.store, team);
         case ATTEND: return attend<T>(launch.attend, team);
@@ -57,12 +60,14 @@ template <class T> void run(const Launch& launch, const QuantizedKernel& quantiz
 }
 
 void run_all(const Launch* launches, Index count, const QuantizedKernel& quantized, const Team& team) {
-    for (Index i = 0; i < count; i++) {
+    for (Index i = 0, next = 0; i < count; i++) {
+        while (next <= i || (next < count && launches[next].kernel != LINEAR)) next++;
+        const Linear* following = next < count ? &launches[next].linear : nullptr;
         if (i) team.barrier();
         switch (launches[i].dtype) {
-            case FLOAT32: run<float>(launches[i], quantized, team); break;
-            case BFLOAT16: run<BFloat16>(launches[i], quantized, team); break;
-            case FLOAT16: run<Float16>(launches[i], quantized, team); break;
+            case FLOAT32: run<float>(launches[i], following, quantized, team); break;
+            case BFLOAT16: run<BFloat16>(launches[i], following, quantized, team); break;
+            case FLOAT16: run<Float16>(launches[i], following, quantized, team); break;
         }
     }
 }

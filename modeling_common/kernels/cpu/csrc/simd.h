@@ -26,6 +26,19 @@ template <class V> INLINE V read(const void* from) {
 }
 template <class V> INLINE void write(void* to, V value) { memcpy(to, &value, sizeof value); }
 
+// Has x computed here, into a register. Left alone, the compiler reorders a tile until it runs out of them.
+template <class V> INLINE V in_register(V x) {
+#if defined(FA_AVX512) || defined(FA_AVX2)
+    asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(x));
+#endif
+    return x;
+}
+
+// Reading a value again is cheaper than the compiler's way of keeping it, which is on the stack.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
 #ifdef FA_AVX512
 INLINE Vec splat(float x) { return _mm512_set1_ps(x); }  // keeps every bit, since x may be a pair of bfloat16
 #else
@@ -137,12 +150,6 @@ INLINE float sum_lanes(Vec x) {
     return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
-INLINE float max_lane(Vec x) {
-    float top = x[0];
-    UNROLL for (int i = 1; i < LANES; i++) top = x[i] > top ? x[i] : top;
-    return top;
-}
-
 // One round of a transposition: swaps the off-diagonal blocks of SIZE lanes between two vectors.
 template <int SIZE, int... LANE> INLINE void swap_blocks(Vec& a, Vec& b, std::integer_sequence<int, LANE...>) {
 #ifdef __clang__
@@ -161,12 +168,27 @@ template <int SIZE = 1> INLINE void transpose(Vec (&x)[LANES]) {
     if constexpr (2 * SIZE < LANES) transpose<2 * SIZE>(x);
 }
 
+// In every lane.
+template <class V, int SIZE = LANES / 2> INLINE V largest_lane(V x) {
+    Vec a = (Vec)x, b = a;
+    swap_blocks<SIZE>(a, b, std::make_integer_sequence<int, LANES>{});
+    x = (V)a > (V)b ? (V)a : (V)b;
+    if constexpr (SIZE > 1) return largest_lane<V, SIZE / 2>(x);
+    return x;
+}
+
 template <int SIZE> INLINE Vec add_blocks(Vec a, Vec b) {
     swap_blocks<SIZE>(a, b, std::make_integer_sequence<int, LANES>{});
     return a + b;
 }
 
 // Lane i is the sum of x[i]'s lanes.
+template <int COUNT = LANES> INLINE Vec sum_all(const Vec* x) {
+    if constexpr (COUNT == 1) return *x;
+    else return add_blocks<COUNT / 2>(sum_all<COUNT / 2>(x), sum_all<COUNT / 2>(x + COUNT / 2));
+}
+
+// The same for four vectors.
 INLINE Four sum_each(const Vec (&x)[4]) {
 #ifdef FA_AVX2
     return fold(_mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3])));

@@ -9,7 +9,10 @@ struct Meeting {
     alignas(64) Index next_task = 0;
 };
 
-struct Range { Index begin, end; };
+struct Range {
+    Index begin, end;
+    bool is_empty() const { return begin >= end; }
+};
 
 struct Team {
     int thread, size;
@@ -35,17 +38,18 @@ struct Team {
     // 0, 1, 2... across the team, starting again after each barrier.
     Index take_task() const { return __atomic_fetch_add(&meeting->next_task, 1, __ATOMIC_RELAXED); }
 
-    // The next part of `count` things, or none. The parts start large, which suits memory, and end small, so that
-    // the threads finish together even if one is slower.
-    bool take_part(Index count, Range& part) const {
-        constexpr Index HALVINGS = 4;
-        Index task = take_task(), round = task / size, each = (count + size - 1) / size;
-        if (round > HALVINGS) return false;
+    // Part `index` of `count` things, which is empty past the last. The parts start large, which suits memory, and end
+    // small, so that the threads finish together even if one is slower.
+    Range part(Index index, Index count) const {
+        constexpr int HALVINGS = 4;
+        int round = int(index) / size, each = int(count + size - 1) / size;
+        if (round > HALVINGS) return {count, count};
         Index left = each >> round, length = round < HALVINGS ? left - left / 2 : left;
-        part.begin = (each - left) * size + task % size * length;
-        part.end = part.begin + length < count ? part.begin + length : count;
-        return part.begin < part.end;
+        Index begin = (each - left) * size + int(index) % size * length;
+        return {begin, begin + length < count ? begin + length : count};
     }
+    Range first_part(Index count) const { return part(thread, count); }
+    Range next_part(Index count) const { return part(size + take_task(), count); }
 
     Range share(Index count) const { return {count * thread / size, count * (thread + 1) / size}; }
 };

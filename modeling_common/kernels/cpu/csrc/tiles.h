@@ -6,45 +6,42 @@ INLINE void prefetch_to_l2(const void* from, Index bytes) {
     for (Index i = 0; i < bytes; i += 64) __builtin_prefetch((const char*)from + i, 0, 2);
 }
 
-// ---- Few tokens: dot products with four rows that are read straight from memory ----
+// Asks for what is needed next, at an even pace. Four streams keep more loads in flight than one does.
+struct Fetch {
+    const char* next;
+    Index spacing, step;  // in bytes: between the streams, and from one call to the next
 
-// Half of the registers hold sums. More would spill some, which costs far more than it saves.
+    template <int BYTES> INLINE void advance() {
+        UNROLL for (int s = 0; s < 4; s++) prefetch_to_l2(next + s * spacing, BYTES);
+        next += step;
+    }
+};
+
+// ---- Few tokens: dot products with four rows at a time, which are read where they lie ----
+
+// Three quarters of the registers hold sums.
 #if FA_LANES == 16 || defined(__aarch64__)
-constexpr int DOT_TOKENS = 4;
+constexpr int DOT_TOKENS = 6;
 #else
-constexpr int DOT_TOKENS = 2;
+constexpr int DOT_TOKENS = 3;
 #endif
 
-// What a tile pulls into the cache for later: from `distance` bytes past each row's start, `step` bytes a run.
-struct Lookahead { Index distance, step; };
-
+// sums[t][r] += x[t] * rows[r], lane by lane, over one run. x is as to_runs leaves it. Both move on to the next run.
 template <int TOKENS, class T>
-INLINE void dot_run(Vec (&sums)[TOKENS][4], const T* const (&rows)[4], const float* x, Index x_stride, Index i,
-                    Index available) {
-    UNROLL for (int part = 0; part < RUN_PARTS<T>; part++) {
-        Vec inputs[TOKENS];
-        UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = load(x + t * x_stride + i / PER_WORD<T> + part * LANES);
-        UNROLL for (int r = 0; r < 4; r++) {
-            Vec weights = load_part(rows[r] + i, part, available);
-            UNROLL for (int t = 0; t < TOKENS; t++) sums[t][r] = add_products<T>(sums[t][r], weights, inputs[t]);
+INLINE void dot_run(Vec (&sums)[TOKENS][4], const T* (&rows)[4], const float*& x, Index available = RUN) {
+    constexpr int ROWS = TOKENS == 3 && DOT_TOKENS == 3 ? 2 : 4;  // as many as there are registers for
+    UNROLL for (int first = 0; first < 4; first += ROWS)
+        UNROLL for (int part = 0; part < RUN_PARTS<T>; part++) {
+            Vec weights[ROWS];
+            UNROLL for (int r = 0; r < ROWS; r++) weights[r] = load_part(rows[first + r], part, available);
+            UNROLL for (int t = 0; t < TOKENS; t++) {
+                Vec inputs = load(x + t * RUN_WORDS<T> + part * LANES);
+                UNROLL for (int r = 0; r < ROWS; r++) accumulate<T>(sums[t][first + r], weights[r], inputs);
+            }
+            if constexpr (TOKENS > DOT_TOKENS * 2 / 3) forget_loads();
         }
-    }
-}
-
-// out[t * out_stride + r] = x[t] . rows[r], for `tokens` <= TOKENS rows of x in run order.
-template <class T, int TOKENS = DOT_TOKENS>
-INLINE void dot_tile(const T* const (&rows)[4], const float* x, Index tokens, Index depth, float* out,
-                     Index out_stride, Lookahead ahead) {
-    if constexpr (TOKENS > 1)
-        if (tokens < TOKENS) return dot_tile<T, TOKENS - 1>(rows, x, tokens, depth, out, out_stride, ahead);
-    Vec sums[TOKENS][4] = {};
-    Index x_stride = round_up(depth, RUN), i = 0;
-    for (Index offset = ahead.distance; i + RUN <= depth; i += RUN, offset += ahead.step) {
-        UNROLL for (int r = 0; r < 4; r++) prefetch_to_l2((const char*)rows[r] + offset, RUN * sizeof(T));
-        dot_run(sums, rows, x, x_stride, i, RUN);
-    }
-    if (i < depth) dot_run(sums, rows, x, x_stride, i, depth - i);
-    UNROLL for (int t = 0; t < TOKENS; t++) write(out + t * out_stride, sum_each(sums[t]));
+    UNROLL for (int r = 0; r < 4; r++) rows[r] += RUN;
+    x += TOKENS * RUN_WORDS<T>;
 }
 
 // ---- Many tokens: a panel holds PANEL tokens side by side, one to a lane ----
@@ -55,13 +52,13 @@ constexpr int PANEL_VECTORS = 3, PANEL = PANEL_VECTORS * LANES, PANEL_ROWS = LAN
 // Both factors hold words of T, and `depth` counts words.
 template <class T, int VECTORS = PANEL_VECTORS>
 INLINE void panel_tile(const float* a, Index row_stride, Index depth_stride, const float* panel, Index tokens,
-                       Index depth, float* out, bool accumulate) {
+                       Index depth, float* out, bool is_added) {
     if constexpr (VECTORS > 1)
         if (tokens <= (VECTORS - 1) * LANES)
-            return panel_tile<T, VECTORS - 1>(a, row_stride, depth_stride, panel, tokens, depth, out, accumulate);
+            return panel_tile<T, VECTORS - 1>(a, row_stride, depth_stride, panel, tokens, depth, out, is_added);
     Vec sums[PANEL_ROWS][VECTORS];
     UNROLL for (int r = 0; r < PANEL_ROWS; r++)
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = accumulate ? load(out + r * PANEL + v * LANES) : Vec{};
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = is_added ? load(out + r * PANEL + v * LANES) : Vec{};
     _Pragma("GCC unroll 4") for (Index i = 0; i < depth; i++, a += depth_stride, panel += PANEL) {
         Vec inputs[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) inputs[v] = load(panel + v * LANES);

@@ -14,6 +14,17 @@ template <> INLINE Vec add_products<BFloat16>(Vec sums, Vec a, Vec b) {
 }
 #endif
 
+// The same, where a factor serves only a few sums. Compilers would read it again for each, and move the sums around.
+template <class T> INLINE void accumulate(Vec& sums, Vec a, Vec b) {
+    Vec result = sums;
+#if defined(FA_AVX512) || defined(FA_AVX2)
+    if constexpr (PER_WORD<T> == 1) asm volatile("vfmadd231ps %1, %2, %0" : "+v"(result) : "v"(a), "v"(b));
+    else
+#endif
+        result = add_products<T>(result, a, b);
+    sums = result;
+}
+
 template <class T> INLINE Index count_words(Index elements) { return ceil_div(elements, PER_WORD<T>); }
 
 // One vector of words, in order, from no more than `available` elements.
@@ -36,8 +47,11 @@ template <class T> INLINE Vec load_part(const T* run, int part, Index available)
     return PER_WORD<T> == 2 ? load_words(run, available) : load_half(run, part, available);
 }
 
-template <class T> INLINE void to_runs(const T* from, float* to, Index count) {
+template <class T> constexpr int RUN_WORDS = RUN / PER_WORD<T>;
+
+// One of `tokens` rows that take turns in `to`, run by run.
+template <class T> INLINE void to_runs(const T* from, float* to, Index count, Index token, Index tokens) {
     for (Index i = 0; i < count; i += RUN)
         UNROLL for (int part = 0; part < RUN_PARTS<T>; part++)
-            store(to + i / PER_WORD<T> + part * LANES, load_part(from + i, part, count - i));
+            store(to + (i / RUN * tokens + token) * RUN_WORDS<T> + part * LANES, load_part(from + i, part, count - i));
 }
