@@ -17,7 +17,7 @@ peft = pytest.importorskip("peft")
 
 
 def test_a_lora_trains_and_generate_uses_it_merged_or_not(family, tmp_path):
-    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", exclude_modules=["lm_head"])
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=".*_proj")
     model = peft.get_peft_model(load(family), config)
     optimizer, losses = torch.optim.Adam(model.train().parameters(), lr=0.01), []
     for _ in range(6):
