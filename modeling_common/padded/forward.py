@@ -82,6 +82,8 @@ class PaddedCall:
         starts = document_starts(self.positions, splits_at_gaps)
         starts[:, 1:] &= may_be_packed
         if self.checks.in_graph:  # its shapes can't follow the documents' lengths
+            if is_described:
+                validation.refuse("Compiling a call with packed documents", "turn off packing or compilation")
             self.checks.require(lambda: ~starts[:, 1:])
             return
         require_described(starts, others)

@@ -58,3 +58,12 @@ def test_a_gap_in_the_positions_splits_a_row_where_transformers_does(use_cache):
 def test_what_would_mix_documents_is_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         tiny.load(attn_implementation="eager")(IDS, **{"position_ids": POSITIONS, **options})
+
+
+@pytest.mark.slow
+def test_a_graph_never_mixes_documents():
+    model = torch.compile(runners.CPU[1].load("llama"), backend="eager")
+    assert model(IDS, position_ids=POSITIONS).logits.isnan().all()
+    assert not model(IDS, position_ids=torch.arange(18)[None]).logits.isnan().any()
+    with pytest.raises(ValueError, match="Compiling a call with packed documents"):
+        model(IDS, position_ids=POSITIONS, seq_idx=OWNERS)
