@@ -25,7 +25,7 @@ PAGES = {
     str(page.relative_to(ROOT)): page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 }
 LANGUAGES = {"python", "sh", "json", "console", "text"}
-OPTIONAL_PACKAGES = ("executorch", "gguf", "peft", "torchao")
+OPTIONAL_PACKAGES = ("executorch", "gguf", "lm_eval", "peft", "torchao", "trl")
 # Commands run in this interpreter, on the CPU, and torchrun's processes meet on loopback.
 SHELL_SETUP = f"""
 python() {{ {shlex.quote(sys.executable)} "$@"; }}
@@ -89,6 +89,7 @@ def test_examples_run(page, blocks, tmp_path, monkeypatch, request):
         tokenizer = byte_level()
         model = original("llama", vocab_size=tokenizer.get_vocab_size())
         write(tmp_path / "my-model.gguf", model, "Q4_0", vocabulary(tokenizer))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # trl reports each trainer
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT)  # for examples/
     namespace = {"__name__": "__main__"}
