@@ -81,6 +81,8 @@ def test_examples_run(page, blocks, tmp_path, monkeypatch, request):
     for package in OPTIONAL_PACKAGES:
         if re.search(rf"^(import|from) {package}\b|\.{package}\b", code, re.MULTILINE):
             pytest.importorskip(package)
+    if "JsonSchemaLogitsProcessor" in code:
+        pytest.importorskip("llguidance")
     if "my-model" in code:
         (tmp_path / "my-model").symlink_to(request.getfixturevalue("my_model"))
     if "my-model.gguf" in code:

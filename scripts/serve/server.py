@@ -1,0 +1,61 @@
+"""The socket, the two threads, and how they stop."""
+
+import socket
+import threading
+import time
+
+import uvicorn
+
+from ...modeling_common.engine.engine import Engine
+from .app import make_app
+from .service import Service
+from .worker import Worker
+
+LAST_WORDS = 2  # seconds after the grace period, in which clients may still read why their answers ended
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise OSError(f"Can't listen on port {port} of {host!r}: {error.strerror}.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so no token waits
+    return listener
+
+
+class Server:
+    def __init__(self, service: Service, engine: Engine, key: str | None, grace: float) -> None:
+        self.worker, self._grace = Worker(engine), grace
+        config = uvicorn.Config(
+            make_app(service, self.worker, key),
+            log_level="warning",
+            access_log=False,  # a client may have put its key in the address
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=int(grace) + LAST_WORDS,
+        )
+        self._http = uvicorn.Server(config)
+
+    def run(self, listener: socket.socket) -> None:
+        """Returns some time after `stop`.
+
+        The engine stays in the calling thread, which loaded the model. In another it would start a second team of
+        OpenMP threads, and OpenMP stops spinning between kernels once it has more threads than there are cores.
+        """
+
+        def answer() -> None:
+            try:
+                self._http.run([listener])
+            finally:
+                self.worker.quit()
+
+        thread = threading.Thread(target=answer, name="http", daemon=True)
+        thread.start()
+        self.worker.run()
+        thread.join()
+
+    def stop(self) -> None:
+        """Takes no more requests, and gives the running ones the grace period. A second call ends that."""
+        self.worker.deadline = time.monotonic() + (0 if self._http.should_exit else self._grace)
+        self._http.should_exit = True

@@ -1,0 +1,107 @@
+import openai
+import pytest
+
+from fa_models import AutoTokenizer
+from fa_models.scripts.serve import limits
+from tests.scripts.messages import user
+
+from .servers import CONTEXT, Client, running
+
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+GOOD = {CHAT: {"messages": [user("hello")], "max_tokens": 1}, COMPLETE: {"prompt": "hello", "max_tokens": 1}}
+
+
+def tool(name="f", **parameters):
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def schema(**keywords):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": keywords}}}
+
+
+def error_of(served, path, body, status=400, **headers):
+    found, reply = served.call(path, body, **headers)
+    assert found == status and set(reply["error"]) == {"message", "type", "param", "code"}, reply
+    return reply["error"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        *((CHAT, {name: "x"}, name) for name in ("chat_template", "reasoning_effort", "functions", "audio", "echo")),
+        (CHAT, {"modalities": ["audio"]}, "modalities"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": ["hello"]}, "messages.0"),
+        (CHAT, {"messages": [{"role": "end", "content": "a"}]}, "messages.0.role"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages.0"),
+        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages.0"),
+        (CHAT, {"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, "messages.0.content.0"),
+        (CHAT, {"messages": [user("x " * CONTEXT)]}, "messages"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"max_tokens": True}, "max_tokens"),
+        (CHAT, {"temperature": "1"}, "temperature"),
+        (CHAT, {"temperature": -1}, "temperature"),
+        (CHAT, {"presence_penalty": 3}, "presence_penalty"),
+        (CHAT, {"n": limits.CHOICES + 1}, "n"),
+        (CHAT, {"stop": ""}, "stop"),
+        (CHAT, {"stop": ["a"] * (limits.STOP_STRINGS + 1)}, "stop"),
+        (CHAT, {"stop": "a" * (limits.STOP_LENGTH + 1)}, "stop"),
+        (CHAT, {"logit_bias": {"9999": 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": {"cat": 1}}, "logit_bias"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": limits.TOP_LOGPROBS + 1}, "top_logprobs"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, schema(type="array", uniqueItems=True), "response_format"),
+        (CHAT, schema(**{"$ref": "schema.json"}), "response_format"),
+        (CHAT, schema(const="a" * limits.SCHEMA_BYTES), "response_format"),
+        (CHAT, {"tools": [tool(), tool()]}, "tools"),
+        (CHAT, {"tools": [tool('a" | "b')]}, "tools.0.function.name"),
+        (CHAT, {"tools": [tool(f"f{i}") for i in range(limits.TOOLS + 1)]}, "tools"),
+        (CHAT, {"tools": [tool(properties=3)], "tool_choice": "required"}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tools": [tool()], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+        *((COMPLETE, {"prompt": prompt}, "prompt") for prompt in (None, [], [[]], [1, "a"], [1.5], [-1], [9999], {})),
+        (COMPLETE, {"prompt": [1, 2], "max_tokens": CONTEXT - 1}, "prompt"),
+        (COMPLETE, {"prompt": ["a", "b"], "n": limits.CHOICES}, "n"),
+        (COMPLETE, {"suffix": "a"}, "suffix"),
+        (COMPLETE, {"best_of": 2}, "best_of"),
+    ],
+)
+def test_a_bad_field_is_named_and_never_reaches_the_engine(served, path, fields, param):
+    before = len(served.engine.requests)
+    assert error_of(served, path, GOOD[path] | fields | {"stream": True})["param"].startswith(param)
+    assert len(served.engine.requests) == before
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b"[" * 9999, b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}']
+)
+def test_a_body_that_is_no_json_object(served, body):
+    assert "body" in error_of(served, COMPLETE, body)["message"]
+
+
+def test_sizes_types_paths_and_models(served):
+    most = limits.body_bytes(CONTEXT)
+    assert served.call(COMPLETE, b'{"prompt": "a"}'.ljust(most))[0] == 200
+    assert str(most) in error_of(served, COMPLETE, b" " * (most + 1), 413)["message"]
+    error_of(served, COMPLETE, iter([b" " * most, b"{}"]), 413)  # in chunks, with no length given
+    error_of(served, COMPLETE, GOOD[COMPLETE], 415, **{"Content-Type": "text/plain"})
+    error_of(served, "/v1/embeddings", {}, 404)
+    error_of(served, COMPLETE, None, 405)
+    assert error_of(served, COMPLETE, GOOD[COMPLETE] | {"model": "other"}, 404)["code"] == "model_not_found"
+    with pytest.raises(openai.BadRequestError) as raised:
+        served.complete([1] * CONTEXT)
+    assert raised.value.code == "context_length_exceeded"
+
+
+def test_the_key_and_a_model_with_no_chat_template(checkpoint):
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    tokenizer.chat_template = None
+    with running(checkpoint, tokenizer, key="sesame") as served:
+        for path, body in ((COMPLETE, GOOD[COMPLETE]), (CHAT, b"{"), ("/v1/models", None), ("/v1/models/tiny", None)):
+            error_of(served, path, body, 401)
+        for given in ("Bearer sesam", "Bearer sesame2", "Basic sesame", "Bearer é"):
+            error_of(served, "/v1/models", None, 401, Authorization=given)
+        assert served.call("/health")[0] == 200
+        assert Client(served.port, key="sesame").complete("hello").usage.completion_tokens == 6
+        assert "no chat template" in error_of(served, CHAT, GOOD[CHAT], Authorization="Bearer sesame")["message"]
