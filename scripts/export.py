@@ -2,14 +2,18 @@
 
 import argparse
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 
 from ..auto import AutoConfig
+from ..modeling_common.checkpoint import weights
 from ..modeling_common.export import formats
-from ..modeling_common.export.program import ModelWithCache, check_lengths
+from ..modeling_common.export.program import QUANTIZED_REFUSAL, ModelWithCache, check_lengths
 from ..modeling_common.export.verification import verify
+from ..modeling_common.files.adapter import model_and_adapter
+from ..modeling_common.files.ownership import scratch_folder
+from ..modeling_common.files.replacing import flush_to_disk, naming_errors
+from ..modeling_common.files.source import Source
 from ..modeling_common.support.extras import require_extra
 from . import options
 
@@ -23,8 +27,11 @@ def run(args: argparse.Namespace) -> None:
         require_extra("torchao", "executorch", "--quantize")
     output = _checked_output(args.output)
     check_lengths(AutoConfig.from_pretrained(args.model), args.max_cache_len, args.max_chunk_len)
+    with model_and_adapter(Source(args.model)) as (source, _):
+        if any(tensor.format for tensor in weights.list_tensors(source).values()):
+            raise ValueError(QUANTIZED_REFUSAL)
 
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".exporting-") as staging:
+    with naming_errors(output), scratch_folder(output.with_name(f".{output.name}.exporting")) as staging:
         model = options.load_checkpoint(args, dtype=dtype, device="cpu")
         module = ModelWithCache(model, args.max_cache_len, args.max_chunk_len, args.rope_table, args.quantize)
         if module.rope_threshold is not None:
@@ -33,11 +40,12 @@ def run(args: argparse.Namespace) -> None:
                 "logits until it is fed again in one call. --rope-table long avoids that."
             )
         _say("Exporting. This can take minutes.")
-        staged = Path(staging, output.name)
+        staged = staging / output.name
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own code in every pass
             formats.write(module, args.format, staged)
             error = verify(formats.load(args.format, staged), module, model)
+        flush_to_disk(staged)
         staged.replace(output)
     size = output.stat().st_size / 1e6
     print(f"Wrote {args.output} ({size:,.1f} MB). On random tokens its logits are within {error:.2%} of the model's.")

@@ -1,7 +1,9 @@
 """Writing each kind of file, and running one."""
 
+import io
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -14,10 +16,41 @@ Program = Callable[[Tensor, Tensor], Tensor]  # from input_ids and cache_positio
 
 def write(module: ModelWithCache, file_format: str, path: Path) -> None:
     with path.open("wb") as file:
-        if file_format == "pt2":
-            torch.export.save(with_standard_operators(module.trace()), file)
-        else:
+        if file_format == "executorch":
             lower(module).write_to_file(file)
+            return
+        torch.export.save(with_standard_operators(module.trace()), patient := _DefersErrors(file))
+        if patient.error:
+            raise patient.error
+
+
+class _DefersErrors(io.RawIOBase):
+    """torch's archive writer aborts the process if a write fails, so it is never told."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.error: BaseException | None = None
+        self.position = 0
+
+    def write(self, data: Any) -> int:
+        try:
+            if self.error is None:
+                if self.file.tell() != self.position:
+                    self.file.seek(self.position)
+                self.file.write(data)
+        except BaseException as error:
+            self.error = error
+        self.position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = {io.SEEK_SET: 0, io.SEEK_CUR: self.position}[whence] + offset
+        return self.position
+
+    def writable(self) -> bool:
+        return True
+
+    seekable = writable
 
 
 def load(file_format: str, path: Path) -> Program:

@@ -17,6 +17,10 @@ from ..weights import is_quantized
 from . import quantization
 from .cache import ExportedCache, Step
 
+QUANTIZED_REFUSAL = (
+    "A quantised model can't be exported. Export the unquantised checkpoint, with export's own quantize."
+)
+
 
 def export(
     model: LanguageModel,
@@ -52,13 +56,12 @@ class ModelWithCache(nn.Module):
         if model.ranks.size > 1:
             raise ValueError("A model that is split over several processes can't be exported. Load it whole.")
         if is_quantized(model):
-            raise ValueError(
-                "A quantised model can't be exported. Export the unquantised checkpoint, with export's own quantize."
-            )
+            raise ValueError(QUANTIZED_REFUSAL)
         check_lengths(model.config, max_cache_len, max_chunk_len)
         validate_table(rope_table)
         self.max_chunk_len = max_chunk_len or max_cache_len
         self.rope_table = rope_table or model.config.rope_table
+        self.token_past_the_end: int | None = None  # if set, a call past the cache's end gives this, and not NaN
         with torch.inference_mode(False):
             self.cache = ExportedCache(model.config, max_cache_len, model.device, model.dtype)
             self.model = _frozen_twin(model)
@@ -79,7 +82,12 @@ class ModelWithCache(nn.Module):
         with model.attending_through(Backend("exported", step.attend, is_differentiable=True, holds_cache=True)):
             output = model(input_ids, position_ids=step.positions[None], logits_to_keep=1, rope_table=self.rope_table)
         step.commit()
-        return output[0] + checks.choose(output[0].new_zeros(()), torch.nan)
+        logits = output[0] + checks.choose(output[0].new_zeros(()), torch.nan)
+        if self.token_past_the_end is None:
+            return logits
+        tokens = torch.arange(logits.shape[-1], device=logits.device)
+        certain = torch.where(tokens == self.token_past_the_end, 0.0, -torch.inf).to(logits.dtype)
+        return torch.where(cache_position[-1:] >= self.cache.capacity, certain, logits)
 
     def trace(self) -> "torch.export.ExportedProgram":
         positions = torch.arange(min(3, self.max_chunk_len), device=self.model.device)

@@ -10,7 +10,9 @@ import fa_models
 from fa_models.modeling_common.export import formats
 from fa_models.scripts.main import main
 from tests import smollm, tiny
+from tests.disk import TOO_LARGE, disk_full_after
 from tests.padded.test_cache_objects import OwnsItsCache
+from tests.text import vocabularies
 
 CAPACITY = 32
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -158,6 +160,45 @@ def test_a_file_that_fails_its_check_leaves_the_old_one(tmp_path, monkeypatch, c
     assert export_file(tiny.checkpoint("llama", **ONE_LAYER), output) == 1
     assert "differ from the model's" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [output] and output.read_text() == "old"
+
+
+@pytest.mark.parametrize("room", [1000, 200_000])
+def test_a_full_disk_is_named_and_leaves_the_old_file(tmp_path, monkeypatch, capsys, gemma, room):
+    output, checkpoint = tmp_path / "model.pt2", tiny.checkpoint("gemma2")
+    output.write_text("old")
+    (killed := tmp_path / ".model.pt2.exporting").mkdir()
+    (killed / output.name).write_text("what a killed export left")
+    monkeypatch.setattr(formats.ModelWithCache, "trace", lambda module: gemma)
+    with disk_full_after(room):
+        status = export_file(checkpoint, output)
+    assert status == 1 and f"{TOO_LARGE}: '{output}'" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [output] and output.read_text() == "old"
+
+
+@slow
+@pytest.mark.parametrize("has_eos", [True, False], ids=["an EOS id", "no EOS id"])
+def test_executorchs_runner_stops_when_the_cache_is_full(tmp_path, has_eos):
+    llm = pytest.importorskip("executorch.extension.llm.runner")
+    tokenizer, prompt = vocabularies.byte_level(), "a b c a b c a b c"
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "initializer_range": 0.3}
+    eos = tokenizer.token_to_id("</s>") if has_eos else None
+    config = fa_models.LlamaConfig(vocab_size=tokenizer.get_vocab_size(), eos_token_id=eos, **sizes, **ONE_LAYER)
+    torch.manual_seed(0)
+    model = fa_models.AutoModelForCausalLM.from_config(config)
+    model.lm_head.weight.data[[i for token, i in tokenizer.get_vocab().items() if token not in "abcdefghijk"]] = 0
+    tokenizer.post_processor = None
+    model.save_pretrained(vocabularies.save(tmp_path, tokenizer))
+    assert export_file(tmp_path, tmp_path / "model.pte", "--max-chunk-len", 4) == 0
+    ids = tokenizer.encode(prompt).ids
+    answer = model.generate(torch.tensor([ids]), max_new_tokens=CAPACITY - len(ids) + has_eos)[0, len(ids) :].tolist()
+    expected = [tokenizer.id_to_token(token) for token in answer] + ["</s>"] * has_eos
+
+    runner = llm.TextLLMRunner(str(tmp_path / "model.pte"), str(tmp_path / "tokenizer.json"))
+    for temperature in (0, 1e-5):
+        runner.reset()
+        pieces = []
+        runner.generate(prompt, llm.GenerationConfig(echo=False, temperature=temperature), pieces.append)
+        assert pieces == expected
 
 
 @slow

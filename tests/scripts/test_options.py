@@ -6,6 +6,7 @@ import json
 import pytest
 import transformers
 
+from fa_models.modeling_common.checkpoint import weights
 from fa_models.modeling_common.weights import is_quantized
 from fa_models.scripts import options
 from fa_models.scripts.main import build_parser
@@ -49,7 +50,8 @@ def test_the_window_and_quantize_reach_the_model(convert):
     assert is_quantized(model)
 
 
-def test_export_refuses_a_quantised_file(command, convert, tmp_path):
+def test_export_refuses_a_quantised_file_before_it_loads_it(command, convert, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "read_weights", lambda *_: pytest.fail("the weights were loaded"))
     flags = ("--format", "pt2", "--max-cache-len", 8, "--output", tmp_path / "model.pt2")
     status, _, error = command("export", convert("Q8_0"), *flags)
     assert status == 1
