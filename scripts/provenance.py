@@ -5,7 +5,7 @@ import hashlib
 import json
 from typing import Any
 
-from ..modeling_common.checkpoint.digest import digests
+from ..modeling_common.checkpoint.digest import adapter_digests, checkpoint_digests
 from ..modeling_common.files.source import Source
 from ..modeling_common.text.tokenizer import AutoTokenizer
 
@@ -19,16 +19,18 @@ def settings_of(args: argparse.Namespace, tokenizer: AutoTokenizer) -> dict[str,
     flags |= {"dtype": args.dtype != "auto" and args.dtype, "stop_strings": sorted(args.stop_strings or ()) or None}
     settings = {name: value for name, value in flags.items() if value is not None and value is not False}
     settings = {name: _digest(x) if len(json.dumps(x)) > _LONGEST_VALUE else x for name, x in settings.items()}
+    if args.adapter:
+        settings["adapter"] = _digest(adapter_digests(Source(args.adapter)))
     vocabulary = sorted(tokenizer.get_vocab().items())
     return settings | {
-        "model": _digest(digests(Source(args.model))),
+        "model": _digest(checkpoint_digests(Source(args.model))),
         "tokenizer": _digest([vocabulary, tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token]),
     }
 
 
 def differences(recorded: dict[str, Any], now: dict[str, Any]) -> list[str]:
     def describe(name: str) -> str:
-        if name in ("model", "tokenizer"):
+        if name in ("model", "tokenizer", "adapter") and name in recorded:
             return f"another {name}"
         then, given = (json.dumps(each[name]) if name in each else "unset" for each in (recorded, now))
         return f"--{name.removesuffix('_strings').replace('_', '-')} {then} (now {given})"

@@ -5,18 +5,25 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..files.source import Source
+from ..files.adapter import model_and_adapter
+from ..files.source import ADAPTER_FILE, Source
+from .adapters import WEIGHTS_FILE
 from .safetensors_files import find_files
 
 
-def digests(source: Source) -> list[str]:
-    """The SHA-256 of each file of the weights and the configs."""
-    if source.gguf:
-        paths = sorted({tensor.path for tensor in source.gguf.tensors.values()})
-    else:
-        paths = [*filter(None, map(source.find, ("config.json", "generation_config.json"))), *find_files(source)]
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(_sha256, paths))
+def checkpoint_digests(source: Source) -> list[str]:
+    """The SHA-256 of each file of the weights and the configs, and of the adapter's if the checkpoint is one."""
+    with model_and_adapter(source) as (model, adapter):
+        if model.gguf:
+            paths = sorted({tensor.path for tensor in model.gguf.tensors.values()})
+        else:
+            paths = [*filter(None, map(model.find, ("config.json", "generation_config.json"))), *find_files(model)]
+        with ThreadPoolExecutor(8) as pool:
+            return [*pool.map(_sha256, paths), *(adapter_digests(adapter) if adapter else ())]
+
+
+def adapter_digests(source: Source) -> list[str]:
+    return [_sha256(path) for name in (ADAPTER_FILE, WEIGHTS_FILE) if (path := source.find(name))]
 
 
 def _sha256(path: Path) -> str:

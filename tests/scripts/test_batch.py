@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from fa_models import AutoModelForCausalLM, AutoTokenizer
 from fa_models.scripts import batch, options
@@ -206,6 +207,26 @@ def test_resume_takes_only_what_gives_the_same_answers(run, checkpoint, prompts,
         == 0
     )
     assert read(answers) == records
+
+
+@pytest.mark.parametrize("as_flag", [True, False], ids=["--adapter", "MODEL"])
+def test_resume_notices_that_an_adapter_was_trained_further(run, checkpoint, prompts, tmp_path, as_flag):
+    def run_with(name, scale):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        settings = {"peft_type": "LORA", "base_model_name_or_path": str(checkpoint)}
+        (folder / "adapter_config.json").write_text(json.dumps(settings))
+        tensors = {
+            "lm_head.lora_A.weight": torch.ones(1, 64),
+            "lm_head.lora_B.weight": torch.ones(vocabulary, 1) * scale,
+        }
+        save_file(tensors, folder / "adapter_model.safetensors")
+        return run("--resume", "--adapter", folder) if as_flag else run("--resume", model=folder)
+
+    vocabulary = len(AutoTokenizer.from_pretrained(checkpoint))
+    write(prompts, REQUESTS[:1])
+    assert run_with("adapter", 1)[0] == run_with("moved", 1)[0] == 0
+    assert f"another {'adapter' if as_flag else 'model'}" in run_with("adapter", 2)[2]
+    assert run("--resume")[0] == 1
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n", '\n{"li', '\n{"line": 5, "prompt": "c", "ans'])
