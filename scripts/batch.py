@@ -47,8 +47,9 @@ def answer_many(args: argparse.Namespace) -> None:
                 return
             decoding |= options.schema_options(args, tokenizer)
             model = options.load_model(args)
+            draft = options.draft_options(args, model)
             origin = {"model": args.model, "settings": settings()} if options.is_leader() else {}
-        answers = _answer_all(model, tokenizer, jobs, args.batch_size, decoding)
+        answers = _answer_all(model, tokenizer, jobs, args.batch_size, decoding, draft)
         if not options.is_leader():
             collections.deque(answers, maxlen=0)  # it takes part in every step, and writes nothing
             return
@@ -117,7 +118,12 @@ def _job(args: argparse.Namespace, tokenizer: AutoTokenizer, context: int, promp
 
 
 def _answer_all(
-    model: CausalLM, tokenizer: AutoTokenizer, jobs: list[Job], at_once: int, decoding: dict[str, Any]
+    model: CausalLM,
+    tokenizer: AutoTokenizer,
+    jobs: list[Job],
+    at_once: int,
+    decoding: dict[str, Any],
+    draft: dict[str, Any],
 ) -> Iterator[tuple[Job, list[int]]]:
     """Each job with its answer's tokens, as soon as that ends. A line that fails doesn't hold the others up."""
 
@@ -126,9 +132,10 @@ def _answer_all(
         return decoding | seed | {"max_new_tokens": job.limit}
 
     if (model.generation_config.num_beams or 1) > 1:  # the checkpoint asks for beams, which only `generate` has
-        yield from ((job, generate_one(model, tokenizer, job.prompt, **settings_of(job))) for job in jobs)
+        yield from ((job, generate_one(model, tokenizer, job.prompt, **settings_of(job), **draft)) for job in jobs)
         return
-    engine = Engine(model, min(at_once, len(jobs)), max(len(job.prompt) + job.limit for job in jobs), trim_windows=True)
+    longest = max(len(job.prompt) + job.limit for job in jobs)
+    engine = Engine(model, min(at_once, len(jobs)), longest, trim_windows=True, **draft)
     waiting, running, failures = iter(jobs), dict[Request, Job](), list[str]()
     while True:
         for job in itertools.islice(waiting, at_once - len(running)):

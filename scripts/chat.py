@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> None:
     context = args.context or context
     # Try the template now, so that a missing one or a bad system prompt is reported before the weights load.
     answer_limit(len(encode_chat(tokenizer, [{"role": "user", "content": "Hi"}], args.system)), 1, context)
-    conversation = Conversation(options.load_model(args), tokenizer, args.system, context, decoding)
+    model = options.load_model(args)
+    conversation = Conversation(model, tokenizer, args.system, context, decoding | options.draft_options(args, model))
 
     with contextlib.suppress(ImportError):  # gives input() editing and history; a Windows console has its own
         importlib.import_module("readline")

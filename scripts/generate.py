@@ -28,6 +28,7 @@ def _answer_prompt(args: argparse.Namespace) -> None:
     prompt = encode_prompt(tokenizer, text, args.system, args.raw)
     decoding["max_new_tokens"] = answer_limit(len(prompt), args.max_new_tokens, options.context_length(args))
     model = options.load_model(args)
+    decoding |= options.draft_options(args, model)
     if not options.is_leader():
         generate_one(model, tokenizer, prompt, **decoding)
         return

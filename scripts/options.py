@@ -63,8 +63,16 @@ def load_checkpoint(args: argparse.Namespace, **options: Any) -> CausalLM:
 
 def load_model(args: argparse.Namespace) -> CausalLM:
     options = {"attn_implementation": args.attn, "dtype": args.dtype, "device": args.device, "quantize": args.quantize}
-    tp_plan = "auto" if is_split() else None
-    return load_checkpoint(args, tp_plan=tp_plan, **options)
+    if args.draft:
+        AutoConfig.from_pretrained(args.draft)  # a wrong name fails before the weights load
+    return load_checkpoint(args, tp_plan="auto" if is_split() else None, **options)
+
+
+def draft_options(args: argparse.Namespace, model: CausalLM) -> dict[str, Any]:
+    """--draft, as keywords for `generate` or `Engine`. Each rank of a split model has a whole draft."""
+    if not args.draft:
+        return {}
+    return {"assistant_model": AutoModelForCausalLM.from_pretrained(args.draft, dtype=args.dtype, device=model.device)}
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..engine.settings import GenerationConfig
 from ..files.adapter import model_and_adapter
 from ..files.gguf_file import FLOATS
 from ..files.source import Source
+from ..files.vocabulary import Origin
 from ..layers import Embedding, Linear
 from ..step.model import LanguageModel
 from ..support import aliases, validation
@@ -68,6 +69,7 @@ def from_pretrained(
         with torch.inference_mode(False):
             weights.read_weights(model, stored, formats, device, dtype, splitter.split(model) if splitter else None)
     model.set_attn_implementation(implementation)
+    model.origin = Origin.of(source)
     # A gradient for the norms alone would keep every quantised layer off its kernel.
     model.eval().requires_grad_(splitter is None and not is_quantized(model))
     if adapter is source:

@@ -11,20 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..step.inspection import ChangeDetector, Inspection, has_standard_call
-from ..step.model import LanguageModel
+from ..step.inspection import Inspection, require_standard_call
+from ..step.model import LanguageModel, require_own_model
 from ..step.recordings import Recordings
 from ..step.stepper import Stepper, warn_once
 from ..storage.buffers import CacheStorage
 from ..support import validation
 from ..support.transfer import to_device
 from .decoder import Decoder, chunk_limits, require_rope_serves
+from .draft import Draft
 from .penalties import NO_TOKEN
 from .request import Job, Request, checked_prompt, refuse_batch_settings, wanted_logprobs, without_frames
 from .sampling import Processor, Sampler, best_tokens, not_finite
 from .sequence import Sequence
-from .settings import GenerationConfig, resolve_settings
+from .settings import GenerationConfig, Settings, resolve_settings
 from .stopping import Criterion, Stopper
+
+MOST_OVERWRITTEN = 8  # a chat's next turn may spell the last few tokens of the one before differently
 
 
 @contextmanager
@@ -48,12 +51,11 @@ class Engine:
         *,
         prefill_chunk_size: int | None = None,
         trim_windows: bool = False,
+        assistant_model: LanguageModel | None = None,
     ) -> None:
-        if not isinstance(model, LanguageModel):
-            raise TypeError(
-                f"Engine needs a model from fa_models, not a {validation.kind_of(model)}. "
-                "For a peft model, pass its get_base_model(), which has the adapter's layers."
-            )
+        require_own_model("Engine", model)
+        require_standard_call(model, "An Engine on", "Use generate")
+        model.require_unchanged_windows()
         max_cache_len = model.config.max_position_embeddings if max_cache_len is None else max_cache_len
         chunk_size = chunk_limits(model.device)[0] if prefill_chunk_size is None else prefill_chunk_size
         validation.require_int("max_sequences", max_sequences)
@@ -61,14 +63,17 @@ class Engine:
         validation.require_int("prefill_chunk_size", chunk_size)
         self.model, self.max_sequences, self.max_cache_len = model, max_sequences, max_cache_len
         self._cache = CacheStorage(model.may_trim_windows() and trim_windows)
-        self._recordings, self._chunk_size = Recordings(), chunk_size
         self._cache.allocate(model.config, max_sequences, max_cache_len, model.device, model.dtype)
         self._free = [Sequence(slot) for slot in range(max_sequences)]  # the longest unused first
         self._waiting: deque[Job] = deque()
         self._running: dict[Sequence, Job] = {}  # in order of arrival
         self._numbers = itertools.count()
         self._lock, self._is_stepping = threading.RLock(), False
-        self._follow_model()
+        self._outdated: set[Sequence] = set()  # the model has changed since it computed them, so no prompt reuses them
+        self._draft = None if assistant_model is None else Draft(assistant_model, model, Settings(), lockstep=False)
+        self._stepper = Stepper(model, self._cache, Inspection(model), Recordings())
+        self._decoder = Decoder(model, self._cache, self._stepper, (chunk_size, chunk_size), self._draft)
+        warn_once(model, self._stepper.inspection, stacklevel=3)
 
     @property
     def is_busy(self) -> bool:
@@ -130,8 +135,7 @@ class Engine:
         with self._lock, without_gradients():
             if self._is_stepping:
                 raise RuntimeError("A processor or a criterion can't step the engine that is calling it.")
-            if self._detector.has_changed():
-                self._follow_model()
+            self._follow_model()
             try:
                 self._is_stepping = True
                 while self._waiting and self._free:
@@ -140,40 +144,46 @@ class Engine:
                 served = [job.request for sequence, job in self._running.items() if sequence.logits is not None]
                 while ready := [sequence for sequence in self._running if sequence.logits is not None]:
                     self._choose_tokens(ready)  # again for the sequences whose guesses were right
+                    self._drop_stale_guesses()
                 return served
             finally:
                 self._is_stepping = False
 
     def _follow_model(self) -> None:
-        model, held = self.model, self._cache.last_hidden
-        if not has_standard_call(model):
-            validation.refuse(
-                "An Engine on a model with a replaced or overridden forward, or with a hook on the model itself,",
-                "its steps never call forward. Use generate, or put the hook on a submodule",
-            )
-        if not self._cache.suits(model.device, model.dtype):
-            raise ValueError(
-                f"The engine's cache has dtype {held.dtype} on device {held.device}, but the model now has "
-                f"{model.dtype} on {model.device}. Move the model back, or make a new Engine."
-            )
-        model.require_unchanged_windows()
-        inspection = Inspection(model)
-        warn_once(model, inspection, stacklevel=4)
-        stepper = Stepper(model, self._cache, inspection, self._recordings)
-        self._decoder = Decoder(model, self._cache, stepper, (self._chunk_size, self._chunk_size))
-        self._outdated = {*self._free, *self._running}  # another model computed their keys, so no prompt reuses them
-        self._detector = ChangeDetector(model, inspection)
+        if self._stepper.follow():
+            warn_once(self.model, self._stepper.inspection, stacklevel=4)
+            self._outdated = {*self._free, *self._running}
+
+    def _drop_stale_guesses(self) -> None:
+        """A processor or a criterion may have changed the model since they were checked."""
+        if any(sequence.logits is not None for sequence in self._running) and self._stepper.detector.has_changed():
+            for sequence in self._running:
+                sequence.forget_logits()
 
     def _admit(self, job: Job) -> None:
         prompt = job.request.prompt_ids
         for sequence in self._outdated.intersection(self._free):
             sequence.computed = 0
         self._outdated.difference_update(self._free)
-        sequence = max(self._free, key=lambda free: self._decoder.reusable(free, prompt))
+        sequence = self._slot_for(prompt)
         sequence.start(prompt, job.new_tokens, job.settings, job.prompt_logprobs)
         job.request.cached_tokens = self._decoder.reusable(sequence, prompt)
+        if self._draft is not None:
+            self._draft.start(sequence.slot, job.sampler.for_guesses(0, len(prompt)))
         self._running[sequence] = job
         self._free.remove(sequence)
+
+    def _slot_for(self, prompt: list[int]) -> Sequence:
+        """The free slot that shares the longest prefix, or a copy of that prefix if the rest may be another chat's."""
+        best, spare = max(self._free, key=lambda free: self._decoder.reusable(free, prompt)), self._free[0]
+        shared = self._decoder.reusable(best, prompt)
+        if best is spare or best.computed - shared <= MOST_OVERWRITTEN:
+            return best
+        sources = [best.slot if slot == spare.slot else slot for slot in range(self.max_sequences)]
+        spare.computed = 0  # until the copy is whole
+        self._cache.copy_slots(sources, shared)
+        spare.tokens, spare.long_table, spare.computed = prompt[:shared], best.long_table, shared
+        return spare
 
     def _choose_tokens(self, ready: list[Sequence]) -> None:
         """The device is read once for all of them."""

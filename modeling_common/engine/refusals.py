@@ -11,7 +11,7 @@ OWN_PROCESSOR = "pass a logits_processor that does it (transformers' own work he
 GUIDANCE = "pass transformers' UnbatchedClassifierFreeGuidanceLogitsProcessor as a logits_processor"
 CALL_FORWARD = "call the model on the generated sequence"
 PLAIN_BEAMS = "use num_beams alone, or sampling"
-LOOKUP = "use prompt_lookup_num_tokens"
+GUESSES = "use assistant_model or prompt_lookup_num_tokens"
 
 
 class Refusal(NamedTuple):
@@ -43,9 +43,10 @@ REFUSED = {
     "dola_layers": Refusal("use transformers", None, lambda settings: settings.num_beams == 1),
     "token_healing": Refusal("use transformers", False),
     "custom_generate": Refusal("call the model in a loop with a cache"),
-    "assistant_model": Refusal(LOOKUP),
-    "use_mtp": Refusal(LOOKUP, False),
-    "speculation_type": Refusal(LOOKUP),
+    "assistant_early_exit": Refusal(GUESSES),
+    "assistant_ensemble_weight": Refusal("a draft never changes the output here"),
+    "use_mtp": Refusal(GUESSES, False),
+    "speculation_type": Refusal(GUESSES),
     "low_memory": Refusal("beams are computed together", False, lambda settings: settings.num_beams > 1),
     "compile_config": Refusal("pass compile=True", None, lambda settings: settings.cache_implementation == "static"),
     "continuous_batching_config": Refusal("pass max_sequences to generate_batch, or use an Engine"),
@@ -54,13 +55,16 @@ REFUSED = {
     "output_hidden_states": Refusal(CALL_FORWARD, False, lambda settings: settings.return_dict_in_generate),
     "synced_gpus": Refusal('use tp_plan="auto"', False),
     # Arguments of `generate` itself. They come here from an Engine or a GenerationConfig.
+    "assistant_model": Refusal("pass it to generate, or when you make the Engine"),
     "inputs_embeds": Refusal("it works only as an argument of generate"),
     "prefix_allowed_tokens_fn": Refusal("it works only as an argument of generate; elsewhere, pass a logits_processor"),
 }
 # transformers reads these only along with something that is refused, or only for an encoder-decoder model.
 UNUSED = ("diversity_penalty", "cache_config", "trust_remote_code", "decoder_start_token_id")
+UNUSED += ("is_assistant", "assistant_lookbehind", "target_lookbehind")
 # These say how to compute the same tokens, so a checkpoint's files may hold them.
 ONLY_HOW = ("use_mtp", "speculation_type", "low_memory", "compile_config", "continuous_batching_config")
+ONLY_HOW += ("assistant_early_exit", "assistant_ensemble_weight")
 
 
 def refuse_what_applies(values: dict[str, Any], settings: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from ..support import validation
 from .logprobs import Logprobs
 from .sampling import Sampler
-from .settings import Settings
+from .settings import OF_A_DRAFT, Settings
 from .stopping import Stopper
 
 OWN_LOGPROBS = "pass logprobs=True, or use generate"
@@ -22,6 +22,7 @@ REFUSED = {
     "return_dict_in_generate": "read the request that add returns",
     "output_scores": OWN_LOGPROBS,
     "output_logits": OWN_LOGPROBS,
+    **dict.fromkeys(OF_A_DRAFT, "its requests share their steps, so set it in the draft's generation_config"),
 }
 CHANGE_THE_TOKENS = ("num_beams", "num_return_sequences")
 

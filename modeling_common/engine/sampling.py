@@ -1,5 +1,6 @@
 """From logits to a token, in transformers' order: penalties, the caller's processors, temperature, cut-offs, draw."""
 
+import copy
 import random
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +9,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..step.model import LanguageModel
+from ..step.model import LanguageModel, Ranks
+from ..support.transfer import to_device
+from .noise import Noise
 from .penalties import NO_TOKEN, Penalties, bounded_factor
 from .settings import Settings
 
@@ -50,8 +53,8 @@ class Sampler:
         self.settings, self.processors = settings, LogitsProcessorList(processors)
         self.penalties = Penalties(settings, model, prompt_length, history)
         self.ranks = model.ranks  # whatever could differ between them, draws and the caller's code, is the first one's
-        seed = settings.seed
-        self.generator = None if seed is None else torch.Generator(model.device).manual_seed(seed % 2**64)
+        self.model, self.prompt_length, self.first_row = model, prompt_length, 0
+        self.noise = Noise(settings.seed, model.device) if settings.do_sample else None
         self.fewest_kept = 1 if settings.num_beams == 1 else max(2, 1 + len(settings.eos_token_id))
 
     def takes_the_best(self, length: int) -> bool:
@@ -67,7 +70,7 @@ class Sampler:
         if not self.settings.do_sample:
             return best_tokens(scores), self.normalized(scores)
         kept, candidates = self.shortlist(scores)
-        picks = self.add_noise(kept, len(ids), rows).argmax(-1, keepdim=True)
+        picks = self.add_noise(kept, ids.shape[1], rows, candidates).argmax(-1, keepdim=True)
         tokens = (picks if candidates is None else candidates.gather(1, picks))[:, 0]
         tokens = torch.where(scores.amax(-1).isfinite(), tokens, NO_TOKEN)
         return tokens, self.normalized(spread(kept, candidates, scores)) if self.settings.output_scores else None
@@ -76,6 +79,24 @@ class Sampler:
         if not self.settings.renormalize_logits:
             return scores
         return scores.log_softmax(-1).masked_fill(scores.isneginf(), -torch.inf)  # a beam may have nothing left
+
+    def for_guesses(self, row: int, prompt_length: int) -> "Sampler":
+        """For one row without its padding, with that row's noise. The caller's processors never see a guess."""
+        own = copy.copy(self)
+        own.penalties = Penalties(self.settings, self.model, prompt_length, lambda ids: ids)
+        own.ranks, own.prompt_length, own.first_row = Ranks(), prompt_length, row
+        return own
+
+    def guess(self, tokens: list[int], scores: Tensor) -> Tensor:
+        """(1, 2): the token that these (1, vocab) scores lead to, and how clearly it wins, from 0 to 1."""
+        if not self.penalties.are_idle(len(tokens)):
+            scores = self.penalties.apply(to_device([tokens], scores.device), scores.clone(), slice(None))
+        candidates = None
+        if self.noise is not None:
+            scores, candidates = self.shortlist(scores)
+            scores = self.add_noise(scores, len(tokens), None, candidates)
+        confidence, pick = scores.softmax(-1).nan_to_num().max(-1, keepdim=True)
+        return torch.cat((pick if candidates is None else candidates.gather(1, pick), confidence), dim=1)
 
     def adjust(self, ids: Tensor, scores: Tensor, rows: Tensor | None = None) -> Tensor:
         """Applies the penalties and the caller's processors. It may change `scores`."""
@@ -105,12 +126,17 @@ class Sampler:
             scores = _typical(scores, settings.typical_p, self.fewest_kept)
         return scores, ids
 
-    def add_noise(self, scores: Tensor, batch: int, rows: Tensor | None = None) -> Tensor:
-        """With Gumbel noise added, the highest entries are a draw from softmax(scores) without replacement."""
-        # Drawn for the whole batch, so that a row's sample doesn't depend on when the others end.
-        waits = scores.new_empty(batch, scores.shape[1]).exponential_(generator=self.generator)
-        waits = waits if rows is None else waits[rows]
-        return self.ranks.first(scores - waits.clamp(min=torch.finfo(waits.dtype).tiny).log())
+    def add_noise(
+        self, scores: Tensor, length: int, rows: Tensor | None = None, tokens: Tensor | None = None
+    ) -> Tensor:
+        """With Gumbel noise added, the highest entries are a draw from softmax(scores) without replacement.
+
+        The scores are those of `tokens` in `rows`, which have `length` ids so far. None is all of them, in order.
+        """
+        assert self.noise is not None
+        rows = torch.arange(len(scores), device=scores.device) if rows is None else rows
+        tokens = torch.arange(scores.shape[1], device=scores.device) if tokens is None else tokens
+        return self.ranks.first(scores + self.noise.gumbel(length - self.prompt_length, rows + self.first_row, tokens))
 
 
 def best_tokens(scores: Tensor) -> Tensor:

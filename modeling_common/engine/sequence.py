@@ -22,6 +22,7 @@ class Sequence:
     guesses: list[tuple[int, Tensor]] = field(default_factory=list)  # computed past the end, with the logits after each
     unread: int = 0  # tokens that were computed past the end before the host had read them
 
+    prompt_length: int = 0
     limit: int = 0  # the most tokens that will be computed
     chunk_size: int | None = None
     lookup: PromptLookup | None = None
@@ -35,10 +36,16 @@ class Sequence:
     def start(self, prompt: list[int], new_tokens: int, settings: Settings, logprobs: Logprobs | None = None) -> None:
         self.computed = 0 if logprobs else self.shared_prefix(prompt)
         self.tokens, self.logits, self.guesses, self.unread = list(prompt), None, [], 0
+        self.prompt_length = len(prompt)
         self.limit = len(prompt) + max(new_tokens - 1, 0)  # the last new token is never fed
         self.chunk_size = settings.prefill_chunk_size
         self.lookup = PromptLookup(settings) if settings.prompt_lookup_num_tokens else None
         self.logprobs = logprobs
+
+    def forget_logits(self) -> None:
+        """Its last token will be computed again."""
+        if self.logits is not None:
+            self.logits, self.guesses, self.computed = None, [], len(self.tokens) - 1
 
     def append(self, token: int) -> None:
         """A token that was guessed, or fed before it was read, is computed already."""

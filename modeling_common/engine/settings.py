@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import math
+import operator
 import os
 import warnings
 from collections.abc import Callable
@@ -29,6 +30,8 @@ OTHER_EXACT_CACHES = (
 )
 FILE = "generation_config.json"
 OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+OF_A_DRAFT = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
+SCHEDULES = ("constant", "heuristic", "heuristic_transient")
 OF_BEAMS = ("length_penalty", "early_stopping")
 MOST_LOOKED_UP = {"prompt_lookup_num_tokens": 1024, "max_matching_ngram_size": 64}  # more would only be slower
 
@@ -67,6 +70,9 @@ class Settings:
     early_stopping: bool | str = False
     prompt_lookup_num_tokens: int = 0
     max_matching_ngram_size: int = 2
+    num_assistant_tokens: int | None = None
+    num_assistant_tokens_schedule: str | None = None
+    assistant_confidence_threshold: float | None = None
 
     bos_token_id: int | None = None
     eos_token_id: tuple[int, ...] = ()
@@ -97,6 +103,9 @@ class Settings:
             if type(token) is not int or token < -1:  # -1 is a common way to say "never"
                 raise ValueError(f"eos_token_id must be a token id or a list of them, but it holds {token!r}.")
         validation.require_positive("repetition_penalty", self.repetition_penalty)
+        self._require("num_assistant_tokens", "an integer of at least 0", lambda n: n is None or operator.index(n) >= 0)
+        self._require("num_assistant_tokens_schedule", f"one of {SCHEDULES}", lambda name: name in (None, *SCHEDULES))
+        self._require("assistant_confidence_threshold", "from 0 to 1", lambda p: p is None or 0 <= p <= 1)
         self._require("top_p", "from 0 to 1", lambda p: 0 <= p <= 1)
         self._require("min_p", "from 0 to 1", lambda p: 0 <= p <= 1)
         self._require("typical_p", "above 0 and at most 1", lambda p: 0 < p <= 1)

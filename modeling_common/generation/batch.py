@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..engine.decoder import Decoder, require_rope_serves
+from ..engine.draft import Draft
 from ..engine.sequence import Sequence
 from ..engine.settings import Settings
 from ..padded.cache import DynamicCache, StaticCache, require_cache
@@ -24,9 +25,15 @@ MOST_OVERSIZE = 4  # the last call's cache is used again if it is at most this m
 
 class Batch:
     def __init__(
-        self, model: LanguageModel, prompt: Prompt, settings: Settings, new_tokens: int, cache: StaticCache | None
+        self,
+        model: LanguageModel,
+        prompt: Prompt,
+        settings: Settings,
+        new_tokens: int,
+        cache: StaticCache | None,
+        draft: Draft | None = None,
     ) -> None:
-        self.model, self.prompt, self.settings, self.new_tokens = model, prompt, settings, new_tokens
+        self.model, self.prompt, self.settings, self.new_tokens, self.draft = model, prompt, settings, new_tokens, draft
         self.rows = prompt.batch * (settings.num_beams if settings.num_beams > 1 else settings.num_return_sequences)
         if settings.prompt_lookup_num_tokens and self.rows > 1:
             raise ValueError("prompt_lookup_num_tokens needs one prompt, one returned sequence and no beams.")
@@ -67,6 +74,8 @@ class Batch:
             self.kept.drop()  # a tape is quick to record again, and holds on to the cache
         self.kept.cache = cache if (runs_ahead or self.is_compiled) and not self.is_cache_seen else None
         self.model.keeper.put(self.kept)
+        if self.draft is not None:
+            self.draft.close(keeps_cache=self.is_cache_seen)
 
     def _make_cache(self) -> StaticCache:
         model, kept, self.kept.cache = self.model, self.kept.cache, None
@@ -123,7 +132,7 @@ class Batch:
                 self._through_forward(compiles=False)[1].next_logits(self.sequences)
             recordings = None if settings.disable_compile else self.kept
             self.stepper = Stepper(model, cache, inspection, recordings, settings.compile)
-            self.decoder = Decoder(model, cache, self.stepper)
+            self.decoder = Decoder(model, cache, self.stepper, draft=self.draft)
             cache.claim.owner = self
             return
         compiles = settings.compile and not inspection.is_intercepted  # compiled code would miss a later hook
@@ -140,7 +149,7 @@ class Batch:
         steps = ThroughForward(model, cache, self.prompt, self.sequences, self.settings.prefill_chunk_size, compiles)
         for sequence in self.sequences:
             sequence.chunk_size = None
-        return steps, Decoder(model, cache, steps, (self.last_column, self.last_column * self.rows))
+        return steps, Decoder(model, cache, steps, (self.last_column, self.last_column * self.rows), self.draft)
 
     def _hand_over(self) -> None:
         """Leaves the cache as a forward would have. If the prompts were interrupted, it holds the columns before."""
@@ -180,8 +189,6 @@ class Batch:
         """(rows, vocab), after the tokens so far."""
         if self.columns > self.cache.max_cache_len:
             self.cache.reserve(self.columns)
-            if self.stepper is not None:
-                self.stepper.rebind()
         logits = self.decoder.next_logits(self.sequences if rows is None else [self.sequences[row] for row in rows])
         self.fed_columns = self.columns
         return logits

@@ -65,7 +65,7 @@ def beam_search(batch: Batch, sampler: Sampler, stopper: Stopper) -> dict[str, A
             scores = spread(*sampler.shortlist(scores), scores)
         scores = sampler.normalized(scores)
         trace.add(logits, scores)
-        totals, parents, tokens = _candidates(scores + totals[:, None], prompt.batch, sampler)
+        totals, parents, tokens = _candidates(scores + totals[:, None], prompt.batch, sequences.shape[1], sampler)
         sequences = torch.cat((sequences[parents], tokens[:, None]), dim=1)
         ancestry = torch.cat((ancestry[parents], parents[:, None]), dim=1)
         # One read of the device. float32 holds every id exactly, up to a vocabulary of 16 million.
@@ -107,12 +107,12 @@ def beam_search(batch: Batch, sampler: Sampler, stopper: Stopper) -> dict[str, A
     }
 
 
-def _candidates(totals: Tensor, batch: int, sampler: Sampler) -> tuple[Tensor, Tensor, Tensor]:
+def _candidates(totals: Tensor, batch: int, length: int, sampler: Sampler) -> tuple[Tensor, Tensor, Tensor]:
     """Each prompt's best continuations, in order: enough to fill the beams even if every beam also ends here."""
     beams, vocab = len(totals) // batch, totals.shape[1]
     totals = totals.view(batch, -1)
     is_finite = totals.amax(-1, keepdim=True).isfinite()
-    ranked = sampler.add_noise(totals, batch) if sampler.settings.do_sample else totals
+    ranked = sampler.add_noise(totals, length) if sampler.settings.do_sample else totals
     picks = ranked.topk(min(sampler.fewest_kept, vocab) * beams).indices
     totals, order = totals.gather(1, picks).sort(dim=1, descending=True, stable=True)
     picks = picks.gather(1, order)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine.draft import Draft
 from ..engine.engine import without_gradients
 from ..engine.sampling import Processor, Sampler
 from ..engine.settings import GenerationConfig, resolve_settings
@@ -38,6 +39,8 @@ def generate(
     cache: StaticCache | None = None,
     streamer: Any = None,
     tokenizer: Any = None,
+    assistant_model: LanguageModel | None = None,
+    assistant_tokenizer: Any = None,
     **arguments: Any,
 ) -> Any:
     """Continues a batch of prompts, and returns them with their new tokens. docs/generation.md lists the settings."""
@@ -60,10 +63,13 @@ def generate(
         stopper = Stopper(settings, stopping_criteria or (), tokenizer, self.ranks)
         if streamer is not None and settings.num_beams > 1:
             raise ValueError("A streamer can't follow num_beams > 1: the best beam is known only at the end.")
-        observers = bool(sampler.processors), bool(stopper.criteria)
+        _refuse_translation(tokenizer, assistant_tokenizer)
+        draft = None if assistant_model is None else Draft(assistant_model, self, settings, lockstep=True)
+        observers = bool(sampler.processors), bool(stopper.criteria), draft is not None
         self.ranks.require_same((prompt.rows, replace(settings, seed=None), observers))
 
-        batch = Batch(self, prompt, settings, new_tokens, aliases.either(past_key_values=past_key_values, cache=cache))
+        cache = aliases.either(past_key_values=past_key_values, cache=cache)
+        batch = Batch(self, prompt, settings, new_tokens, cache, draft)
         with batch.running():
             if streamer is not None:
                 streamer.put(prompt.ids.repeat_interleave(settings.num_return_sequences, dim=0).cpu())
@@ -94,6 +100,14 @@ def _closing(streamer: Any) -> Iterator[None]:
 def prepare_inputs_for_generation(self: LanguageModel, input_ids: Tensor, **inputs: Any) -> dict[str, Any]:
     """peft reads this method. `generate` never calls it, and refuses a model on which it was replaced."""
     return {"input_ids": input_ids, **inputs}
+
+
+def _refuse_translation(tokenizer: Any, assistant_tokenizer: Any) -> None:
+    """transformers asks for both tokenizers whenever the two sizes differ, even by padding."""
+    if assistant_tokenizer is None:
+        return
+    if tokenizer is None or tokenizer.get_vocab() != assistant_tokenizer.get_vocab():
+        validation.refuse("An assistant_tokenizer other than the tokenizer", "use a draft with the same vocabulary")
 
 
 def _refuse_prompt_tuning(model: LanguageModel) -> None:

@@ -23,6 +23,7 @@ def generate_batch(
     *,
     max_sequences: int = MOST_SEQUENCES,
     progress_bar: bool = False,
+    assistant_model: LanguageModel | None = None,
     **arguments: Any,
 ) -> dict[str, Request]:
     """Continues each list of token ids, with `Engine.add`'s settings. The results keep the order of the inputs."""
@@ -34,7 +35,8 @@ def generate_batch(
     settings = resolve_settings(self.generation_config, generation_config, arguments, None)
     context = self.config.max_position_embeddings
     longest = max(len(prompt) + settings.new_token_budget(len(prompt), context) for prompt in prompts)
-    engine = Engine(self, min(max_sequences, len(prompts) * settings.num_return_sequences), longest, trim_windows=True)
+    slots = min(max_sequences, len(prompts) * settings.num_return_sequences)
+    engine = Engine(self, slots, longest, trim_windows=True, assistant_model=assistant_model)
 
     requests = []
     for number, prompt in enumerate(prompt for prompt in prompts for _ in range(settings.num_return_sequences)):

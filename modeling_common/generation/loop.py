@@ -59,6 +59,9 @@ class Loop:
     def run(self) -> dict[str, Any]:
         batch = self.batch
         logits = first_logits(batch)
+        if batch.draft is not None:
+            for row, sequence in enumerate(batch.sequences):
+                batch.draft.start(sequence.slot, self.sampler.for_guesses(row, sequence.prompt_length))
         while True:
             tokens = self._choose(logits)
             if self._may_run_ahead():

@@ -13,6 +13,7 @@ from ..engine.sequence import Sequence
 from ..padded.cache import StaticCache
 from ..padded.columns import PADDING
 from ..step.feeds import Feed
+from ..step.inspection import ChangeDetector, Inspection
 from ..step.model import LanguageModel
 from ..step.stepper import compiled
 from ..support import torch_internals
@@ -40,6 +41,11 @@ class ThroughForward:
         if compiles:
             self.decode = functools.partial(compiled(type(model).__call__), model)
         self.columns: int | None = None  # in the cache's record, once this has written it
+        self.guessed_with: ChangeDetector | None = None  # if the last step checked guesses
+
+    def follow(self) -> bool:
+        """Calling the model follows every change by itself. Only guesses that it has checked already can be stale."""
+        return self.guessed_with is not None and self.guessed_with.has_changed()
 
     def run(self, feeds: list[Feed], ids: Tensor | None = None) -> list[Tensor]:
         device = self.model.device
@@ -55,7 +61,12 @@ class ThroughForward:
         tokens = to_device([row[first:] for row in rows], device)
         with torch_internals.more_recompiles(), self.cache.claim.lent():
             if first >= self.prompt.width and all(feed.is_decoding for feed in feeds):
-                return list(self.decode(input_ids=tokens, past_key_values=self.cache, return_dict=True).logits.clone())
+                logits = self.decode(input_ids=tokens, past_key_values=self.cache, return_dict=True).logits.clone()
+                if logits.shape[1] == 1:
+                    self.guessed_with = None
+                elif self.guessed_with is None or self.follow():
+                    self.guessed_with = ChangeDetector(self.model, Inspection(self.model))
+                return list(logits)
 
             most_columns, most_tokens = chunk_limits(device)
             size = self.chunk_size or min(most_columns, max(FEWEST_CHUNK_COLUMNS, most_tokens // len(rows)))

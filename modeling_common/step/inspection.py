@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..backends.interface import AttentionSpec
 from ..kernels.dispatch import PLAIN_TYPES
-from ..support import torch_internals
+from ..support import torch_internals, validation
 from ..weights import QuantizedWeight, unwrap
 from .declarations import globals_called_by, is_declared
 from .model import LanguageModel, specs_of
@@ -20,6 +20,14 @@ SCALARS = (bool, int, float, str, torch.device, AttentionSpec)
 def has_standard_call(model: LanguageModel) -> bool:
     """Whether a step may be run without calling the model: its `forward` is ours, and it has no hook of its own."""
     return has_standard_forward(model) and not any(torch_internals.forward_hooks(model))
+
+
+def require_standard_call(model: LanguageModel, use: str, alternative: str) -> None:
+    if not has_standard_call(model):
+        validation.refuse(
+            f"{use} a model with a replaced or overridden forward, or with a hook on the model itself,",
+            f"its steps never call forward. {alternative}, or put the hook on a submodule",
+        )
 
 
 def has_standard_forward(model: LanguageModel) -> bool:
@@ -36,7 +44,7 @@ class Inspection:
 
     def __init__(self, model: LanguageModel) -> None:
         self.modules = list(model.modules())
-        tensors = [tensor for module in self.modules for tensor in torch_internals.own_tensors(module)]
+        self.tensors = tensors = [tensor for module in self.modules for tensor in torch_internals.own_tensors(module)]
         self.memory = [part for tensor in tensors for part in unwrap(tensor)]
         self.undeclared = [kind for kind in dict.fromkeys(map(type, self.modules)) if not is_declared(kind)]
         self.is_intercepted = any(torch_internals.forward_hooks(None)) or any(map(_is_intercepted, self.modules))
@@ -76,7 +84,7 @@ def _settings(value: Any) -> Any:
 
 
 class ChangeDetector:
-    """Notices, far sooner than a new inspection would, that something in a model was assigned, hooked or moved."""
+    """Notices, far sooner than a new inspection would, that a part of a model was assigned, hooked or edited."""
 
     def __init__(self, model: LanguageModel, inspection: Inspection) -> None:
         modules = inspection.modules
@@ -84,6 +92,7 @@ class ChangeDetector:
         own = [value for module in modules for value in torch_internals.attributes(module).values()]
         mappings = [
             *map(vars, (model.config, *modules, *kinds)),
+            *(vars(tensor) for tensor in inspection.tensors if type(tensor) not in PLAIN_TYPES),
             *(value for module in modules for value in vars(module).values() if isinstance(value, dict) and value),
             *(value for value in own if isinstance(value, dict) and not value),
             *chain.from_iterable(map(torch_internals.forward_hooks, (None, *modules))),
@@ -93,12 +102,17 @@ class ChangeDetector:
         self._called = [function for kind in kinds for function in globals_called_by(kind)]
         self._values = self._current()
         self._tensors = inspection.memory
-        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+        self._editable = [tensor for tensor in (*inspection.tensors, *inspection.memory) if not tensor.is_inference()]
+        self._editable = list({id(tensor): tensor for tensor in self._editable}.values())
+        self._stamps = self._current_stamps()
 
     def _current(self) -> list[Any]:
         return [*chain.from_iterable(self._live), *(namespace.get(name) for namespace, name in self._called)]
 
+    def _current_stamps(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self._tensors), *map(torch_internals.edit_count, self._editable)]
+
     def has_changed(self) -> bool:
         values = self._current()
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return not is_same or [tensor.data_ptr() for tensor in self._tensors] != self._addresses
+        return not is_same or self._current_stamps() != self._stamps

@@ -12,10 +12,12 @@ from ..attention import Chunk
 from ..backends.interface import AttentionSpec, Backend, Needs
 from ..backends.selection import choose_backend
 from ..config import ModelConfig
+from ..files.vocabulary import Origin
 from ..layers import Embedding, Gate, Linear, RMSNorm
 from ..rope.rotation import Rope
 from ..storage.buffers import CacheStorage
 from ..storage.layout import Layout
+from ..support.validation import kind_of
 from .declarations import replayable
 from .recordings import Keeper
 
@@ -41,6 +43,7 @@ class LanguageModel(nn.Module):
     standard_forward: ClassVar[Callable[..., Any]]  # the `forward` that does nothing but translate for a step
     generation_config: Any
     name_or_path = ""
+    origin: Origin | None = None  # where its tokenizer's files may be
 
     def __init__(self, config: ModelConfig, decoder_class: Callable[[Any], nn.Module]) -> None:
         super().__init__()
@@ -90,7 +93,7 @@ class LanguageModel(nn.Module):
 
     def release_graph(self) -> None:
         """Frees what the last `generate` kept for the next: its CUDA graphs, and its cache."""
-        self.keeper.take()
+        self.keeper.clear()
 
     # ---- Attention ----
 
@@ -148,6 +151,10 @@ class LanguageModel(nn.Module):
         if self.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
+    def share_memory(self: Model) -> Model:
+        """Shares copies. torch would free the weights in place, under a step that another thread is running."""
+        return self._apply(lambda tensor: tensor if tensor.is_shared() else tensor.clone().share_memory_())
+
     def _apply(self: Model, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Model:
         first_names = {id(weight): name for name, weight in self.named_parameters()}
         sources = {name: first_names[id(weight)] for name, weight in self.named_parameters(remove_duplicate=False)}
@@ -163,6 +170,14 @@ class LanguageModel(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "identity": _new_identity()})  # a copy's weights may come to differ
+
+
+def require_own_model(name: str, model: object) -> None:
+    if not isinstance(model, LanguageModel):
+        raise TypeError(
+            f"{name} needs a model from fa_models, not a {kind_of(model)}. "
+            "For a peft model, pass its get_base_model(), which has the adapter's layers."
+        )
 
 
 def specs_of(module: nn.Module) -> list[AttentionSpec]:

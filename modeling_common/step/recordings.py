@@ -63,6 +63,7 @@ class Keeper:
 
     def __init__(self) -> None:
         self._kept: dict[None, Recordings] = {}  # a dictionary, because its `pop` is atomic
+        self._as_draft: dict[int, Any] = {}  # by the identity of the model that it last drafted for
         self.has_warned = False
 
     def take(self) -> Recordings:
@@ -71,6 +72,15 @@ class Keeper:
 
     def put(self, recordings: Recordings) -> None:
         self._kept[None] = recordings
+
+    def take_draft(self, target: int) -> Any:
+        return self._as_draft.pop(target, None)
+
+    def put_draft(self, target: int, memory: Any) -> None:
+        self._as_draft = {target: memory}
+
+    def clear(self) -> None:
+        self._kept, self._as_draft = {}, {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Keeper, ()

@@ -1,6 +1,7 @@
 """Runs steps, and replays the decoding ones where that is safe: as a CUDA graph, or from a tape on a CPU."""
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from .audit import audit
 from .cpu_tape import Tape, launching_at_once
 from .cuda_graph import CudaGraph
 from .feeds import Feed, Rectangle, bounds_of, lie_side_by_side, run_packed, run_rectangle
-from .inspection import Inspection, has_standard_call
+from .inspection import ChangeDetector, Inspection, has_standard_call, require_standard_call
 from .model import LanguageModel
 from .recordings import Recording, Recordings, Shape
 
@@ -43,6 +44,10 @@ CPU_TAPE = Recorder(lambda step, *_: Tape(step), is_graph=False)
 # Process-wide, like what it guards: torch allows one capture at a time, and two overlapping dispatch modes would leave
 # one of its global flags set.
 _one_recording = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a fork waits for a recording to end, since the child couldn't finish it
+    os.register_at_fork(
+        before=_one_recording.acquire, after_in_parent=_one_recording.release, after_in_child=_one_recording.release
+    )
 
 
 def recorder_for(model: LanguageModel, inspection: Inspection, compiles: bool) -> Recorder | None:
@@ -71,7 +76,7 @@ def warn_once(model: LanguageModel, inspection: Inspection, stacklevel: int) -> 
 
 
 class Stepper:
-    """Steps of one model, as it was when it was inspected, on one cache."""
+    """Steps of one model on one cache. It takes both for unchanged until `follow` is called."""
 
     def __init__(
         self,
@@ -82,33 +87,55 @@ class Stepper:
         compiles: bool = False,
     ) -> None:
         """Without `recordings` to add to, nothing is recorded."""
-        self.model, self.cache, self.device, self.backend = model, cache, model.device, model.attention_backend
-        self.packs, self.compiles = inspection.is_plain, compiles
-        self.recordings = recordings or Recordings()
-        self.recorder = None
-        if recordings is not None and inspection.is_plain:
-            self.recorder = recorder_for(model, inspection, self.compiles)
+        self.model, self.cache, self.compiles = model, cache, compiles
+        self.recordings, self.records = recordings or Recordings(), recordings is not None
+        self._adopt(inspection)
+
+    def _adopt(self, inspection: Inspection) -> None:
+        model = self.model
+        self.device, self.backend, self.packs = model.device, model.attention_backend, inspection.is_plain
+        self.compiles &= not inspection.is_intercepted  # compiled code would miss a new hook
+        self.recorder = recorder_for(model, inspection, self.compiles) if self.records and self.packs else None
         if self.recorder is not None:
             constants = inspection.constants(), self.backend, model.config.to_dict(), self.compiles
             if constants != self.recordings.constants:
                 self.recordings.drop()
                 self.recordings.constants = constants
                 self.recordings.is_audited = self.recordings.has_failed = False
-            # A recording holds addresses. They must stay valid even if a callback or a thread re-points a weight.
-            self._weights = [tensor.untyped_storage() for tensor in inspection.memory]
-            self.rebind()
+        # A step holds addresses. They must stay valid even if another thread re-points a weight meanwhile.
+        self._weights = [tensor.untyped_storage() for tensor in inspection.memory]
+        self.inspection, self.detector = inspection, ChangeDetector(model, inspection)
+        self._bind_cache()
+
+    def _bind_cache(self) -> None:
+        self._tables = [table for part in self.cache.modules() if (table := torch_internals.buffer_table(part))]
+        if (buffers := self._addresses()) != self.recordings.buffers:
+            self.recordings.drop()
+            self.recordings.buffers = buffers
+
+    def _addresses(self) -> list[tuple[int, torch.Size]]:
+        return [(buffer.data_ptr(), buffer.shape) for table in self._tables for buffer in table.values()]
+
+    def follow(self) -> bool:
+        """Catches up with what a callback, another thread or growth did since. Returns whether the model changed."""
+        model, cache = self.model, self.cache
+        has_changed = self.detector.has_changed()
+        if not has_changed and self._addresses() == self.recordings.buffers:
+            return False
+        require_standard_call(model, "Changing, in mid-call, to", "Make the change before generate")
+        if not cache.suits(model.device, model.dtype):
+            raise ValueError(
+                f"The cache has dtype {cache.last_hidden.dtype} on device {cache.last_hidden.device}, but the model "
+                f"now has {model.dtype} on {model.device}. Move the model back, or use a new cache or a new Engine."
+            )
+        model.require_unchanged_windows()
+        self._adopt(Inspection(model))
+        return has_changed
 
     @property
     def runs_ahead(self) -> bool:
         """Whether it is worth queuing a step before the last one's tokens have been read."""
         return self.recorder is not None and self.recorder.is_graph
-
-    def rebind(self) -> None:
-        """Call it when the cache has grown."""
-        buffers = [(buffer.data_ptr(), buffer.shape) for buffer in self.cache.buffers()]
-        if buffers != self.recordings.buffers:
-            self.recordings.drop()
-            self.recordings.buffers = buffers
 
     def run(self, feeds: list[Feed], ids: Tensor | None = None) -> list[Tensor]:
         """Each feed's (kept, vocab) logits. `ids`, (rows, 1) on the device, stand in for tokens not yet read."""

@@ -76,9 +76,10 @@ class CacheStorage(nn.Module):
         """Whether a slot that has held `length` tokens still has the keys that the next one sees."""
         return self.windows is None or self.windows.can_continue(length, self.windows.on_host()[slot])
 
-    def fits_in_place(self, tokens: int) -> bool:
-        """Only a step of such a width can be recorded, or taken back."""
-        return self.windows is None or tokens <= self.windows.widest_step
+    def fits_in_place(self, slot: int, start: int, end: int) -> bool:
+        """Whether a step can be recorded and taken back, and moves no window: when that happens shows in rounding."""
+        windows = self.windows
+        return windows is None or (end - start <= windows.widest_step and end - windows.on_host()[slot] <= windows.room)
 
     def prepare(self, rows: Iterable[tuple[int, int, int]], erases: bool = True) -> None:
         """Comes before a step that writes each (slot, start, end), and gives up whatever lies past `start`.

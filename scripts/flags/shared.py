@@ -31,6 +31,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dtype", choices=("auto", *choices.DTYPES), help="default: the checkpoint's")
     group.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps... (default: a GPU if there is one)")
     group.add_argument("--quantize", choices=choices.QUANTIZE, help="quantise the weights while they load")
+    group.add_argument("--draft", metavar="MODEL", help="a smaller model whose guesses speed up the same answers")
     group.add_argument("--tokenizer", metavar="NAME", help="a hub id, a folder or a GGUF file (default: MODEL)")
 
 

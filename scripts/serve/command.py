@@ -31,15 +31,17 @@ def serve(args: argparse.Namespace) -> None:
         if warning := exposure_warning(host, key):
             print(warning, file=sys.stderr)
         tokenizer, model = options.load_tokenizer(args), options.load_model(args)
-        slots, context = sizing.choose([model], args.max_sequences, args.context)
+        draft = options.draft_options(args, model)
+        models = [model, *draft.values()]
+        slots, context = sizing.choose(models, args.max_sequences, args.context)
         chunk_size = CPU_CHUNK if model.device.type == "cpu" else ACCELERATOR_CHUNK
-        engine = Engine(model, slots, context, prefill_chunk_size=chunk_size, trim_windows=True)
+        engine = Engine(model, slots, context, prefill_chunk_size=chunk_size, trim_windows=True, **draft)
         server = Server(Service(args.model, model, tokenizer, context), engine, key, args.grace)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: server.stop())
         print(
             f"Serving {args.model} at http://{f'[{host}]' if ':' in host else host}:{port}/v1 with {slots} slots of "
-            f"{context} tokens (up to {slots * context * sizing.bytes_per_token([model]) / 2**30:.2f} GiB of cache) "
+            f"{context} tokens (up to {slots * context * sizing.bytes_per_token(models) / 2**30:.2f} GiB of cache) "
             f"on {model.attention_kernel}",
             file=sys.stderr,
         )

@@ -220,7 +220,7 @@ def test_steps_are_replayed_at_any_number_of_rows_from_a_bounded_number_of_recor
     with watching.steps() as steps, watching.tape_replays() as replays:
         while engine.is_busy:
             engine.step()
-            assert len(engine._recordings.by_shape) <= 3
+            assert len(engine._stepper.recordings.by_shape) <= 3
     tapes = {call.args[0] for call in replays.call_args_list}
     assert {len(step) for step in steps} == set(range(1, 22)) and 3 < len(
         tapes
@@ -404,3 +404,17 @@ def test_what_it_cannot_honour_is_refused_by_name(change, cause):
     for _ in range(2):
         with pytest.raises(ValueError, match=cause):
             engine.step()
+
+
+def test_chats_that_take_turns_keep_their_slots_and_share_their_start():
+    model, system = tiny.load("gemma2"), tiny.tokens(12)
+    engine = Engine(model, max_sequences=3, max_cache_len=128, trim_windows=True)
+    chats, cached = [system + tiny.tokens(9, seed=seed) for seed in (1, 2)], []
+    for chat in chats * 2:
+        request = engine.add(chat, max_new_tokens=3)
+        while engine.is_busy:
+            engine.step()
+        assert request.generated_tokens == model.generate(torch.tensor([chat]), max_new_tokens=3)[0, -3:].tolist()
+        cached.append(request.cached_tokens)
+        chat += [*request.generated_tokens, 7]
+    assert cached == [0, 12, 23, 23]

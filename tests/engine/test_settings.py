@@ -26,7 +26,7 @@ def with_file(folder, values, name="generation_config.json"):
 def test_every_setting_and_argument_of_transformers_is_known():
     theirs = {*transformers.GenerationConfig().to_dict(), *inspect.signature(tiny.oracle("llama").generate).parameters}
     unknown = theirs - KNOWN - {*inspect.signature(tiny.load().generate).parameters, "kwargs", "transformers_version"}
-    assert not [name for name in unknown if not (name.startswith("_") or "assistant" in name or "lookbehind" in name)]
+    assert not [name for name in unknown if not name.startswith("_")]
 
 
 NEEDS = {

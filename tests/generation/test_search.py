@@ -217,7 +217,7 @@ def test_a_streamer_gets_what_it_gets_from_transformers(model):
         ({"inputs_embeds": torch.ones(3, 4, 64)}, "input_ids has shape"),
         ({"inputs_embeds": torch.ones(3, 9, 63)}, "inputs_embeds must be"),
         ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups"),
-        ({"assistant_model": object()}, "prompt_lookup_num_tokens"),
+        ({"assistant_early_exit": 1}, "prompt_lookup_num_tokens"),
         ({"cache_implementation": "offloaded"}, "cache_implementation.*offloaded"),
         ({"cache_implementation": "quantized"}, "cache_implementation.*quantized"),
         ({"prompt_lookup_num_tokens": 3}, "one prompt"),

@@ -4,11 +4,13 @@ A launch takes seconds, so one runs this file as a program, and the tests compar
 """
 
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from fa_models import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, StaticCache
+from fa_models.modeling_common.engine import draft as drafting
 from fa_models.scripts.main import main
 
 BACKENDS = ("flash_attention_2", "sdpa", "eager")
@@ -26,6 +29,13 @@ VARIANTS = {
     "phi3": UNEVEN,
     "gemma2": UNEVEN,  # tied
     "qwen3": {"head_dim": 16},  # a model file from outside the package
+}
+DRAFT = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
 }
 PROMPTS = torch.randint(1, 128, (3, 9), generator=torch.Generator().manual_seed(0))  # past the window of 4
 PROMPTS[0, :2] = torch.tensor([64, 65])  # at the seam between two ranks' vocabularies
@@ -87,7 +97,7 @@ def observe(model):
 
 
 def strategies(model, rank):
-    """Each rank has random numbers, and so processors and criteria, of its own."""
+    """Each rank has random numbers, and so processors, criteria, a draft and a clock, of its own."""
 
     def noise(_, scores):
         return scores + 3 * torch.randn_like(scores)
@@ -102,6 +112,10 @@ def strategies(model, rank):
     }
     torch.manual_seed(rank)
     results = {name: generate(model, **options) for name, options in settings.items()}
+    draft = AutoModelForCausalLM.from_config(model.config_class(**DRAFT, vocab_size=model.config.vocab_size))
+    with mock.patch.object(drafting, "perf_counter", itertools.count(step=1 - 2 * rank).__next__):
+        drafted = model.generate(PROMPTS[:1], max_new_tokens=20, assistant_model=draft, do_sample=True, seed=rank)
+    assert torch.equal(drafted, model.generate(PROMPTS[:1], max_new_tokens=20, do_sample=True, seed=rank))
     requests = model.generate_batch([PROMPTS[0], PROMPTS[1, :4], PROMPTS[2]], max_sequences=2, do_sample=True)
     return {**results, "engine": [request.generated_tokens for request in requests.values()]}
 

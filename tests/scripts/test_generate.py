@@ -2,10 +2,13 @@ import io
 import json
 import os
 import re
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+
+from fa_models.modeling_common.engine.draft import Draft
 
 from .messages import system, user
 
@@ -29,6 +32,15 @@ def test_raw_system_stop_and_stdin(command, checkpoint, expected, monkeypatch):
     assert answer("the cat", "--stop", start) == start
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("one\r\ntwo\r\n".encode("utf-8-sig"))))
     assert answer("-") == expected([user("one\ntwo")])
+
+
+def test_a_draft_guesses_for_one_prompt_and_for_a_file(command, checkpoint, expected, tmp_path):
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "the cat"}\n')
+    answers, answer = tmp_path / "answers.jsonl", expected([user("the cat")])
+    for arguments in (["the cat"], ["--input", prompts, "--output", answers]):
+        with mock.patch.object(Draft, "step", autospec=True, side_effect=Draft.step) as steps:
+            out = command("generate", checkpoint, *arguments, "--draft", checkpoint, *SHORT)[1]
+        assert steps.called and (json.loads(answers.read_text())["answer"] if answers.exists() else out[:-1]) == answer
 
 
 def test_json_schema_as_text_or_as_a_file(command, checkpoint, tmp_path):

@@ -327,13 +327,12 @@ def test_a_weight_that_is_re_pointed_during_a_call_stays_readable(tape_replays):
     def move(ids, scores):
         if ids.shape[1] == 7:
             weight.data = weight.clone()
-        alive.append(not storage.expired())
-        assert all(alive)  # or the next replay would read freed memory
+            alive.append(not storage.expired())  # or a replay in another thread would read freed memory
         return scores
 
     actual = model.generate(**prompt(4), max_new_tokens=8, logits_processor=[move])
     assert torch.equal(actual, unreplayed(model, **prompt(4), max_new_tokens=8))
-    assert tape_replays.call_count == 5 and storage.expired()
+    assert alive == [True] and tape_replays.call_count == 3 and storage.expired()  # audited and recorded twice
 
 
 def test_dropout_is_not_replayed_until_the_model_leaves_training_mode(recorded):

@@ -8,12 +8,13 @@ from fa_models.modeling_common.step.stepper import Stepper
 
 
 @contextlib.contextmanager
-def steps():
-    """Yields a list that receives each step, as {slot: how many tokens it brought}."""
+def steps(model=None):
+    """Yields a list that receives each step, or each of this model's, as {slot: how many tokens it brought}."""
     seen, run = [], Stepper.run
 
     def watch(self, feeds, ids=None):
-        seen.append({feed.slot: len(feed.tokens) for feed in feeds})
+        if model is None or self.model is model:
+            seen.append({feed.slot: len(feed.tokens) for feed in feeds})
         return run(self, feeds, ids)
 
     with mock.patch.object(Stepper, "run", watch):

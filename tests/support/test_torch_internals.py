@@ -225,6 +225,20 @@ def test_own_tensors():
     assert list(map(id, internals.own_tensors(norm))) == list(map(id, expected))
 
 
+def test_edit_count():
+    weight = torch.zeros(2)
+    before = internals.edit_count(weight)
+    weight[0] = 1
+    assert internals.edit_count(weight) > before
+
+
+def test_buffer_table():
+    module = torch.nn.Module()
+    table = internals.buffer_table(module)
+    module.register_buffer("kept", torch.zeros(1))
+    assert table == {"kept": module.kept}
+
+
 def test_forward_hooks():
     layer, everywhere = torch.nn.Identity(), torch.nn.modules.module
     own, shared = internals.forward_hooks(layer), internals.forward_hooks(None)

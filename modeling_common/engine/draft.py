@@ -1,0 +1,203 @@
+"""A draft model, which guesses a few tokens ahead for a larger one to check in a single step."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..step.inspection import Inspection, require_standard_call
+from ..step.model import LanguageModel, require_own_model
+from ..step.recordings import Recordings
+from ..step.stepper import Stepper, warn_once
+from ..storage.buffers import CacheStorage
+from ..support import validation
+from ..support.transfer import to_device
+from .decoder import Decoder
+from .pacing import Pace, Record, StepTimes
+from .sampling import Sampler
+from .sequence import Sequence
+from .settings import OF_A_DRAFT, Settings
+
+MOST_GUESSES = 14
+# Up to this many tokens in a step, the CPU's kernels round each token just as they would round it alone.
+MOST_TOKENS_ON_A_CPU = 15
+DEFAULT_CONFIDENCE = 0.4  # transformers'
+MOST_PADDING = 512  # ids, between two sizes of one vocabulary
+
+
+@dataclass
+class Memory:
+    """What a draft keeps from one call for the next with the same target. It refers to neither model."""
+
+    cache: CacheStorage = field(default_factory=CacheStorage)
+    recordings: Recordings = field(default_factory=Recordings)
+    sequences: list[Sequence] = field(default_factory=list)  # by slot
+    # By the number of rows and the magnitude of their length.
+    times: dict[tuple[int, int], StepTimes] = field(default_factory=lambda: defaultdict(StepTimes))
+
+
+@dataclass
+class Follower:
+    """The draft's side of one of the target's sequences."""
+
+    sampler: Sampler
+    record: Record = field(default_factory=Record)
+    agreed: int = 0  # tokens that the two sequences are known to share
+
+
+class Draft:
+    """It has a cache of its own, with the same slots as the target's."""
+
+    def __init__(self, model: Any, target: LanguageModel, settings: Settings, lockstep: bool) -> None:
+        """In `lockstep`, every row of a step takes as many of its guesses as the row with the fewest right."""
+        require_own_model("assistant_model", model)
+        if settings.num_beams > 1:
+            validation.refuse("assistant_model with num_beams above 1", "beams are computed together already")
+        require_standard_call(model, "Drafting with", "Pass the plain model")
+        self.model: LanguageModel = model
+        self.target, self.lockstep = target, lockstep
+        self.memory: Memory = model.keeper.take_draft(target.identity) or _introduce(model, target)
+        self.followers: dict[int, Follower] = {}
+        self.stepper: Stepper | None = None
+        stated = ((name, getattr(owner, name)) for owner in (model.generation_config, settings) for name in OF_A_DRAFT)
+        own = Settings(**{name: value for name, value in stated if value is not None})
+        self.fixed_count = own.num_assistant_tokens if own.num_assistant_tokens_schedule in (None, "constant") else None
+        threshold = own.assistant_confidence_threshold
+        self.least_confidence = DEFAULT_CONFIDENCE if threshold is None else threshold
+
+    def start(self, slot: int, sampler: Sampler) -> None:
+        """A new sequence begins in this slot. `sampler` makes guesses as the target's will choose tokens."""
+        self.followers[slot] = Follower(sampler)
+
+    def close(self, keeps_cache: bool) -> None:
+        """Leaves the timings with the draft model, and its cache if the target's lives on too."""
+        memory = self.memory
+        if self.stepper is None or not self.stepper.runs_ahead:
+            memory.recordings.drop()
+            if not keeps_cache:
+                memory.cache, memory.sequences = CacheStorage(), []
+        self.model.keeper.put_draft(self.target.identity, memory)
+
+    def step(
+        self,
+        sequences: list[Sequence],
+        cache: CacheStorage,
+        has_room: Callable[[int], bool],
+        check: Callable[[list[list[int]]], Tensor],
+    ) -> None:
+        """Makes as many guesses for each sequence, and times `check`, the target's step with them on its `cache`."""
+        length = max(len(sequence.tokens) for sequence in sequences)
+        times = self.memory.times[len(sequences), max(length, 256).bit_length()]
+        counts = range(MOST_GUESSES, 0, -1)
+        room = next((count for count in counts if has_room(count) and self._has_room(sequences, count)), 0)
+        guesses = self._guess(sequences, room, cache, times)
+        start = perf_counter()
+        logits = check(guesses)
+        if self.fixed_count is None:
+            logits[0, 0].cpu()  # a GPU must be waited for
+            times.add(len(guesses[0]), self._since(start))
+
+    def _guess(self, sequences: list[Sequence], room: int, cache: CacheStorage, times: StepTimes) -> list[list[int]]:
+        followers = [self.followers[sequence.slot] for sequence in sequences]
+        records = [follower.record for follower in followers]
+        for record, sequence in zip(records, sequences, strict=True):
+            record.judge(sequence.tokens)
+        wanted = self._plan(times, records, room)
+        if not wanted():
+            return [[] for _ in sequences]
+
+        decoder = self._decoder_for(cache)
+        own = [self._catch_up(follower, sequence) for follower, sequence in zip(followers, sequences, strict=True)]
+        while (count := wanted()) > len(records[0].pending):
+            start, is_usual = perf_counter(), all(len(s.tokens) - s.computed <= 2 for s in own)
+            logits = decoder.next_logits(own).to(self.target.device).float()
+            logits = F.pad(logits, (0, self.target.config.vocab_size - logits.shape[1]), value=-float("inf"))
+            rows = zip(followers, own, logits.split(1), strict=True)
+            chosen = self.target.ranks.first(torch.cat([f.sampler.guess(s.tokens, row) for f, s, row in rows]))
+            for record, sequence, (token, confidence) in zip(records, own, chosen.tolist(), strict=True):
+                record.pending.append((int(token), confidence))
+                sequence.append(self._known(int(token)))
+            if is_usual:
+                times.add(None, self._since(start))
+        return [[token for token, _ in record.pending[:count]] for record in records]
+
+    def _plan(self, times: StepTimes, records: list[Record], most: int) -> Callable[[], int]:
+        """A function that says how many guesses to check, given those that have been made."""
+        if self.fixed_count is None:
+            most = min(most, MOST_TOKENS_ON_A_CPU // len(records) - 1) if self.target.device.type == "cpu" else most
+            return Pace(times, records, max(most, 0), self.lockstep).best_count
+        count = max(0, min(most, self.fixed_count))
+
+        def until_in_doubt() -> int:
+            is_in_doubt = all(r.pending and r.pending[-1][1] < self.least_confidence for r in records)
+            return len(records[0].pending) if is_in_doubt else count
+
+        return until_in_doubt
+
+    def _has_room(self, sequences: list[Sequence], count: int) -> bool:
+        """The draft guesses neither past its rope's end nor across LongRoPE's threshold, and back."""
+        rope, pinned = self.model.rope, self.model.config.rope_table
+        return all(
+            rope.serves(length + count - 1)  # the last guess is not fed
+            and rope.takes_long_table(length + count - 1, pinned) == rope.takes_long_table(length, pinned)
+            for length in (len(sequence.tokens) for sequence in sequences)
+        )
+
+    def _decoder_for(self, theirs: CacheStorage) -> Decoder:
+        """The draft's cache is made when it is first needed, and grows with the target's."""
+        model, memory, size = self.model, self.memory, (len(theirs.last_hidden), theirs.capacity)
+        held = (len(memory.sequences), memory.cache.capacity)
+        if self.stepper is None and not (held == size and memory.cache.suits(model.device, model.dtype)):
+            memory.cache, memory.sequences, held = CacheStorage(model.may_trim_windows()), [], (0, 0)
+        if held != size:
+            memory.cache.allocate(model.config, *size, model.device, model.dtype)
+            memory.sequences += map(Sequence, range(len(memory.sequences), size[0]))
+        if self.stepper is None:
+            inspection = Inspection(model)
+            warn_once(model, inspection, stacklevel=2)
+            self.stepper = Stepper(model, memory.cache, inspection, memory.recordings)
+        return Decoder(model, memory.cache, self.stepper, widest_catch_up=2)
+
+    def _catch_up(self, follower: Follower, theirs: Sequence) -> Sequence:
+        """Takes back the wrong guesses. The last two tokens are fed, so that every round starts with the same step."""
+        own, agreed = self.memory.sequences[theirs.slot], follower.agreed
+        new = [self._known(token) for token in theirs.tokens[agreed:]]
+        pairs = zip(own.tokens[agreed:], new, strict=False)
+        shared = agreed + sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        own.computed = max(0, min(own.computed, shared, len(theirs.tokens) - 2))
+        own.tokens[agreed:], own.logits, follower.agreed = new, None, len(theirs.tokens)
+        return own
+
+    def _known(self, token: int) -> int:
+        return token if 0 <= token < self.model.config.vocab_size else 0  # the target may be padded further
+
+    def _since(self, start: float) -> float:
+        """The first rank's time, so that all ranks come to the same counts."""
+        seconds, ranks = perf_counter() - start, self.target.ranks
+        if ranks.size == 1:
+            return seconds
+        return ranks.first(to_device([seconds], self.target.device, torch.float32)).item()
+
+
+def _introduce(model: LanguageModel, target: LanguageModel) -> Memory:
+    """Raises unless the two have one vocabulary. Their tokenizers' files tell, and without those only the sizes can."""
+    own, theirs = (each.origin.ordinary_tokens() if each.origin else {} for each in (model, target))
+    sizes = model.config.vocab_size, target.config.vocab_size
+    if own and theirs:
+        index = next((index for index in sorted(own.keys() & theirs.keys()) if own[index] != theirs[index]), None)
+        problem = index is not None and f"token {index} is {own[index]!r} for it and {theirs[index]!r} for the target"
+    else:
+        is_padded = max(sizes) - min(sizes) <= min(MOST_PADDING, min(sizes) // 2)
+        problem = not is_padded and f"it has {sizes[0]:,} tokens and the target {sizes[1]:,}"
+    if problem:
+        raise ValueError(
+            f"The assistant_model {model.name_or_path or type(model).__name__} has another vocabulary than the model: "
+            f"{problem}. Use a draft with the same tokenizer, or prompt_lookup_num_tokens."
+        )
+    return Memory()
