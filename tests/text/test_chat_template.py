@@ -1,4 +1,7 @@
 import copy
+import dataclasses
+import enum
+from typing import Any, Literal
 
 import jinja2
 import pytest
@@ -42,6 +45,106 @@ def both(folder, **options):
 )
 def test_text_is_transformers(folder, options):
     ours, theirs = (t.apply_chat_template(CHAT, tokenize=False, **options) for t in both(folder))
+    assert ours == theirs
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": null}'}}
+WITH_CALLS = """\
+{% for m in messages %}[{{ m.role }}]{{ m.content }}|{{ m.thinking }}|{{ m.reasoning_content }}
+{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}{% endif %}{{ m.function_call }}{{ m.refusal }}{% endfor %}"""
+
+
+@dataclasses.dataclass
+class Message:
+    role: str
+    content: Any = None
+    tool_calls: Any = None
+
+
+class FromOpenAI:
+    def model_dump(self):
+        return {"content": None, "refusal": None, "role": "assistant", "function_call": None, "tool_calls": [CALL]}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "assistant", "content": "a", "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": []},
+        {"role": "assistant", "content": None, "function_call": CALL["function"]},
+        {"role": "assistant", "content": None, "refusal": "no"},
+        {"role": "assistant", "reasoning": "hm"},
+        {"role": "tool", "content": None, "tool_call_id": "1"},
+        Message("assistant", tool_calls=[CALL]),
+        FromOpenAI(),
+    ],
+)
+def test_a_message_in_openais_shape_is_rendered_as_by_transformers(folder, message):
+    pair = both(folder, chat_template=WITH_CALLS)
+    ours, theirs = (t.apply_chat_template([CHAT[0], message], tokenize=False) for t in pair)
+    assert ours == theirs and "None" not in ours
+
+
+@pytest.mark.parametrize(
+    ("final", "field", "template"),
+    [
+        ({"content": [{"text": "a"}, {"text": "b "}, {"type": "image"}]}, True, "{{ m.content | join('-', 'text') }}"),
+        ({"content": "", "reasoning_content": "So "}, "reasoning_content", "{{ m.thinking }}</t>{{ m.content }}"),
+    ],
+)
+def test_parts_and_other_fields_are_continued_as_by_transformers(folder, final, field, template):
+    chat = [{"role": "assistant", **final}]
+    pair = both(folder, chat_template="{% for m in messages %}" + template + "</s>{% endfor %}")
+    ours, theirs = (t.apply_chat_template(chat, continue_final_message=field, tokenize=False) for t in pair)
+    assert ours == theirs and ours.endswith(" ")
+
+
+class Unit(enum.Enum):
+    METRE, FOOT = "m", "ft"
+
+
+def measure(place: str, unit: Unit, at: tuple[int, float], by: list[str] | None = None, mode: str = "a") -> float:
+    """Measures a place.
+
+    It takes a while.
+
+    Args:
+        place (str): Where, as in
+            this: "Paris"
+        unit: The unit.
+
+        at: A point.
+        by: Who.
+        mode: How (choices: ["a", " b"])
+
+    Returns:
+        The length.
+    """
+
+
+def mixed(a: Literal[1, "x"], b: str | int, c: dict[str, Any] | list[bool], d: dict) -> Message:
+    """Mixes.
+
+    Args:
+        a: One.
+        b: Two.
+        c: Three.
+        d: Four.
+    Raises:
+        ValueError: Never.
+    """
+
+
+def test_a_function_is_described_as_by_transformers(folder):
+    tools = [measure, mixed, FromOpenAI.model_dump, TOOLS[0]]
+    pair = both(folder, chat_template="{{ tools | tojson }}")
+    with pytest.raises(ValueError, match="model_dump needs a docstring"):
+        pair[0].apply_chat_template(CHAT, tools)
+    del tools[2]
+    ours, theirs = (t.apply_chat_template(CHAT, tools, tokenize=False) for t in pair)
     assert ours == theirs
 
 
