@@ -53,6 +53,7 @@ setup(
     extras_require={
         "flash": ["flash-attn>=2.7"],
         "gguf": ["gguf>=0.19"],
+        "sentencepiece": ["sentencepiece>=0.2", "protobuf"],
         "executorch": ["executorch>=1.5.1", "torchao"],
         "serve": SERVE,
         "bench": ["transformers>=5", "llama-cpp-python", "gguf"],
@@ -60,7 +61,7 @@ setup(
             *("pytest", "pytest-xdist", "build", "ruff", "mypy", "types-tqdm", "import-linter"),
             *("transformers>=5", "peft", "torchao", "einops", "triton; sys_platform == 'linux'"),
             *(*SERVE, "types-psutil", "openai", "jsonschema", "lm-eval[api]"),
-            *("gguf", "sentencepiece", "trl>=1.20"),
+            *("gguf", "sentencepiece", "protobuf", "trl>=1.20"),
         ],
     },
     entry_points={"console_scripts": ["fa-models = fa_models.scripts.main:main"]},

@@ -162,10 +162,10 @@ class Source:
             return []
         return sorted(p.relative_to(folder).as_posix() for glob in ("*", "*/*") for p in folder.glob(glob))
 
-    def explain_missing(self, wanted: str) -> str:
+    def explain_missing(self, wanted: str, other_formats: dict[str, str] = OTHER_FORMATS) -> str:
         """Says what the checkpoint holds in place of `wanted`, and what to do about it."""
         names = self.filenames()
-        for pattern, advice in OTHER_FORMATS.items():
+        for pattern, advice in other_formats.items():
             if self.gguf_filename and pattern != "*.gguf":
                 continue
             if found := fnmatch.filter(names, pattern):

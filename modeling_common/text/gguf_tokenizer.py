@@ -125,17 +125,21 @@ def _byte_level(file: GgufFile, tokens: list[str]) -> tuple[Tokenizer, bool]:
     backend = _bpe(file, tokens, merges, ignore_merges=splitting.whole_words)
     if file.get("tokenizer.ggml.normalizer.nfc", bool, False):
         backend.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    backend.pre_tokenizer = byte_level_splitting(name)
     backend.decoder = decoders.ByteLevel()
     return backend, splitting.adds_bos
+
+
+def byte_level_splitting(name: str) -> pre_tokenizers.PreTokenizer:
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PRE_TOKENIZERS[name].patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([*cuts, to_bytes])
 
 
 def _sentencepiece(
     file: GgufFile, tokens: list[str], kinds: list[int], unknown: str | None, overrides: dict[str, Any]
 ) -> Tokenizer:
-    merges = _merges_by_score(tokens, kinds, _for_each_token(file, "scores", tokens, 0))
+    merges = merges_by_score(tokens, kinds, _for_each_token(file, "scores", tokens, 0))
     backend = _bpe(file, tokens, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     prefix = file.get("tokenizer.ggml.metaspace.prepend_scheme", str, "always")
     if "legacy" in overrides:
@@ -151,7 +155,7 @@ def _sentencepiece(
     return backend
 
 
-def _merges_by_score(tokens: list[str], kinds: list[int], scores: list[float]) -> list[tuple[str, str]]:
+def merges_by_score(tokens: list[str], kinds: list[int], scores: list[float]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the piece with the best score. This lists those joins in order.
 
     Runs of spaces share one score, and grow from the left. Other ties go by id, which is the order of training: a file

@@ -11,13 +11,18 @@ from typing import Any
 import tokenizers
 
 from ..files.replacing import replacing
-from ..files.source import Source
-from .gguf_tokenizer import read_gguf_tokenizer
+from ..files.source import OTHER_FORMATS, Source
+from .gguf_tokenizer import byte_level_splitting, read_gguf_tokenizer
+from .sentencepiece_file import read_sentencepiece
 from .vocabulary import SPECIAL_TOKENS
 
 TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 
+_OTHER_FORMATS = {
+    "*.gguf": OTHER_FORMATS["*.gguf"],
+    "tekken.json": "Convert its tekken.json once: load it with transformers' AutoTokenizer and call save_pretrained.",
+}
 _Token = str | dict | tokenizers.AddedToken
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA = {"padding_side": "left", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -48,13 +53,10 @@ def read_tokenizer(source: Source, overrides: dict[str, Any]) -> tuple[tokenizer
 
 def _read_files(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     spec = source.read_json("tokenizer.json")
-    if spec is None:
-        if any(name.endswith(".gguf") for name in source.filenames()):
-            raise FileNotFoundError(source.explain_missing("tokenizer.json"))
-        raise FileNotFoundError(
-            f"{source.name} has no tokenizer.json. If it has a tokenizer.model or tekken.json, "
-            "load that once with transformers' AutoTokenizer and call save_pretrained."
-        )
+    model_file = source.find("tokenizer.model") if spec is None else None
+    if spec is None and model_file is None:
+        raise FileNotFoundError(source.explain_missing("tokenizer.json or tokenizer.model", _OTHER_FORMATS))
+    spec = spec or {}
     settings = source.read_json("tokenizer_config.json") or {}
     if "added_tokens_decoder" not in settings:  # the layout of older checkpoints
         settings |= source.read_json("special_tokens_map.json") or {}
@@ -63,10 +65,15 @@ def _read_files(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.T
         settings["added_tokens_decoder"] |= {token["id"]: token for token in spec.get("added_tokens", [])}
     settings["chat_template"] = _read_templates(source, settings.get("chat_template"))
     settings.setdefault("model_max_length", settings.get("max_len"))
-    settings |= {"add_bos_token": None, "add_eos_token": None}  # tokenizer.json decides, as in transformers 5
+    if model_file is None:  # tokenizer.json decides, as in transformers 5
+        settings |= {"add_bos_token": None, "add_eos_token": None}
     settings |= overrides
 
-    if tokenizer_class := _sentencepiece_class(source, spec, settings):
+    tokenizer_class = _sentencepiece_class(source, spec, settings)
+    if model_file:
+        spec, special_tokens = read_sentencepiece(model_file, settings, adds_all=tokenizer_class is not None)
+        settings = (_CLASS_DEFAULTS[tokenizer_class] if tokenizer_class else special_tokens) | settings
+    if tokenizer_class:
         settings = _CLASS_DEFAULTS[tokenizer_class] | settings
         spec |= _space_handling(tokenizer_class, settings)
     if padding := spec.get("padding"):
@@ -78,7 +85,15 @@ def _read_files(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.T
         backend = tokenizers.Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
     except Exception as error:  # tokenizers raises nothing narrower
         raise ValueError(f"The tokenizer.json of {source.name} is not a valid tokenizer: {error}") from error
+    if settings.get("fix_mistral_regex") and _has_tekken_vocabulary(source, backend):
+        backend.pre_tokenizer = byte_level_splitting("tekken")
     return backend, settings
+
+
+def _has_tekken_vocabulary(source: Source, backend: tokenizers.Tokenizer) -> bool:
+    """Mistral's large vocabularies were published with Llama-3's way of cutting words, and trained with another."""
+    model_type = (source.read_json("config.json") or {}).get("model_type", "mistral")
+    return backend.get_vocab_size() > 100_000 and model_type in ("mistral", "ministral")
 
 
 def write_tokenizer(folder: Path, backend: tokenizers.Tokenizer, settings: dict[str, Any], templates: Any) -> None:

@@ -165,3 +165,11 @@ def test_an_adapter_and_its_base_model_come_from_the_hub_and_then_from_the_cache
     assert_generates_as(load("maker/adapter"), theirs)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert_generates_as(load("maker/adapter"), theirs)
+
+
+def test_a_tokenizer_that_was_never_fetched_is_missing_from_the_cache_and_not_from_the_checkpoint(hub):
+    load("maker/model")
+    with pytest.raises(OSError, match=r"cached copy of maker/model has no tokenizer\.json.*local_files_only"):
+        AutoTokenizer.from_pretrained("maker/model", local_files_only=True)
+    with pytest.raises(OSError, match=r"^maker/model has no tokenizer\.json or tokenizer\.model\. It holds"):
+        AutoTokenizer.from_pretrained("maker/model")
