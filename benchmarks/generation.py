@@ -9,6 +9,7 @@ import copy
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import types
 from functools import partial
@@ -163,6 +164,23 @@ def fork():
     compare("ms/token", {name: partial(step_ms, model, random_ids(1, 32), 48) for name, model in models.items()})
 
 
+def lora():
+    """An unmerged LoRA of rank 16 on every projection, after a 32-token prompt. peft keeps its weights in float32."""
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=".*_proj", r=16, lora_alpha=32, lora_dropout=0.05)
+    wrapped = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(SMOL), config).eval()
+    with tempfile.TemporaryDirectory() as folder:
+        wrapped.save_pretrained(folder, save_embedding_layers=False)
+        loaded = AutoModelForCausalLM.from_pretrained(folder)
+    models = {"plain": AutoModelForCausalLM.from_pretrained(SMOL), "loaded directly": loaded, "peft": wrapped}
+
+    def rate(model):
+        return 1e3 / step_ms(model, random_ids(1, 32), 128)
+
+    compare("tokens/s", {name: partial(rate, model) for name, model in models.items()}, repeats=5)
+
+
 def engine():
     """16 prompts of 16 tokens with answers of 4 to 64: eight at a time through the engine, and in padded batches."""
     model, ids = AutoModelForCausalLM.from_pretrained(SMOL), random_ids(16, 16)
@@ -241,7 +259,21 @@ def one_prefill(implementation, length):
 
 CHECKS = {
     check.__name__: check
-    for check in (kernels, reserved, window, trimmed, ragged, finished, fork, engine, lookup, sampling, cap, memory)
+    for check in (
+        kernels,
+        reserved,
+        window,
+        trimmed,
+        ragged,
+        finished,
+        fork,
+        lora,
+        engine,
+        lookup,
+        sampling,
+        cap,
+        memory,
+    )
 }
 
 if __name__ == "__main__":
