@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels.cpu import library, ops
-from ..kernels.dispatch import kernels_for
+from ..kernels.cpu import library
 from ..kernels.tape import DeferringWatcher
 from ..support.torch_internals import writes_to_an_argument
+from . import substitutes
 from .audit import reads_values
 
 
@@ -62,7 +62,11 @@ class Tape(DeferringWatcher):
             self._calls[-1]()
 
     def add(self, left: Tensor, right: Tensor) -> Tensor | None:
-        return None if kernels_for(left, right) is None else ops.add(left, right)
+        return substitutes.add(left, right)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = substitutes.substitute(func, args, kwargs or {})
+        return super().__torch_dispatch__(func, types, args, kwargs) if result is None else result
 
     def run_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         if reads_values(func, args):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fa_models import AutoModelForCausalLM, Engine
-from tests import tiny
+from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
-from tests.integrations.checks import IDS, assert_generates_as, load, load_in_transformers
+from tests.integrations.checks import IDS, WITH_LOGITS, assert_generates_as, load, load_in_transformers
 from tests.integrations.loras import OPTIONS, trained_lora
 from tests.step import watching
 from tests.training.checks import assert_same_gradients
@@ -148,3 +148,17 @@ def test_replicated_layers_are_refused():
     model = trained_lora(load(), layer_replication=[(0, 2), (1, 2)])
     with pytest.raises(ValueError, match="layer_replication"):
         model(input_ids=IDS)
+
+
+def test_a_float32_lora_on_a_bfloat16_model_adds_no_operator_to_the_tape():
+    plain, model = (
+        tiny.load(dtype="bfloat16"),
+        trained_lora(tiny.load(dtype="bfloat16"), lora_alpha=20, lora_dropout=0.1),
+    )
+    with watching.tape_replays() as replays:
+        plain.generate(IDS, max_new_tokens=6)
+        without = replays.call_args.args[0]
+        out = model.generate(input_ids=IDS, **WITH_LOGITS)
+    assert len(replays.call_args.args[0]._calls) == len(without._calls) and replays.call_args.args[0] is not without
+    expected = trained_lora(load_in_transformers(), lora_alpha=20)(out.sequences[:, :-1]).logits[0, -6:]
+    runners.Runner("lora", "", dtype=torch.bfloat16).assert_close(torch.cat(out.logits), expected)
