@@ -40,7 +40,7 @@ def encode_sanitized(
     if inert == text:
         return encoding.ids
 
-    names = {backend.token_to_id(token): token for token in controls}
+    names = {index: token for token in controls if (index := backend.token_to_id(token)) is not None}
     own = list(_find(names, inert, backend.encode(inert, add_special_tokens=False)))
     if [token for _, token in own] == [token for _, token in _find(names, text, encoding)]:
         return encoding.ids
@@ -96,7 +96,7 @@ def _encode_marked(backend: tokenizers.Tokenizer, names: dict[int, str], text: s
     for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
         if index not in real_ids and index in names and names[index] in text[start:end]:
             # The vocabulary's own merges built it from the text, so it is spelled out.
-            ids += [token.id for letter in backend.id_to_token(index) for token in backend.model.tokenize(letter)]
+            ids += [token.id for letter in names[index] for token in backend.model.tokenize(letter)]
         else:
             ids.append(real_ids.get(index, index))
     return ids

@@ -86,7 +86,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return _charge(context, super().call(context, function, *args, **kwargs))
 
 
-def _charged(name: str, function: Callable[..., Any], is_test: bool = False) -> Callable[..., Any]:
+def _charged(name: str, function: Any, is_test: bool = False) -> Callable[..., Any]:
     @jinja2.pass_context  # which also keeps Jinja from running it while it compiles
     def charged(context: Context, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_test and not (args or kwargs or name in ("lower", "upper", "odd", "even", "filter", "test")):
@@ -141,7 +141,7 @@ class _Metering(NodeTransformer):
         return node
 
     @staticmethod
-    def charged(node: nodes.Expr, *arguments: Any) -> nodes.Filter:
+    def charged(node: nodes.Node, *arguments: Any) -> nodes.Filter:
         return nodes.Filter(node, "charge", list(map(nodes.Const, arguments)), [], None, None, lineno=node.lineno or 1)
 
 

@@ -67,10 +67,11 @@ def _parse(path: Path) -> Any:
 
 def _handle_spaces(backend: Tokenizer, rules: Any, legacy: bool, whole: list[str]) -> None:
     """`legacy` puts a ▁ after each special token too. The pieces in `whole` are never merged with their neighbours."""
-    steps = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     if rules.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
-    cuts, to_text = [], [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    cuts: list[Any] = []
+    to_text = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if rules.add_dummy_prefix:
         if legacy:  # even before a space, where Metaspace would add none
             steps.append(normalizers.Replace(Regex(rf"\A[ {SPACE}]"), "  "))

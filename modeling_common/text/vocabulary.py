@@ -220,7 +220,7 @@ def with_added_tokens(
         if getattr(backend, part) is not None:
             setattr(twin, part, getattr(backend, part))
     twin.add_tokens(list(added.values()))
-    return twin, {twin.token_to_id(token.content): index for index, token in added.items()}
+    return twin, {own: index for index, token in added.items() if (own := twin.token_to_id(token.content)) is not None}
 
 
 def _text_of(name: str, token: Any) -> str:
