@@ -63,7 +63,7 @@ def test_the_limits_are_named():
     with pytest.raises(ChatTemplateError, match=r"more than 50\d,\d+ steps"):
         run(HOSTILE[0], {})
     with pytest.raises(ChatTemplateError, match=r"more than 4,194,\d+ characters"):
-        run("{{ 'a' * 10**7 }}", {})
+        run(BIG + "{% for i in range(30) %}{{ s }}{% endfor %}", {})
     with pytest.raises(ChatTemplateError, match="RecursionError"):
         run("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", {})
 
