@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -103,7 +104,7 @@ def _few_layers(config: ModelConfig, args: argparse.Namespace, device: torch.dev
         original = re.sub(r"(?<=layers\.)\d+", lambda number: str(layers[int(number[0])]), name)
         return FORMATS.get(args.quantize or stored.get(original, ""))
 
-    values = config.to_dict() | {"num_hidden_layers": len(layers)}
+    values: dict[str, Any] = config.to_dict() | {"num_hidden_layers": len(layers)}
     if types := values.get("layer_types"):
         values["layer_types"] = types[: len(layers)]
     options = {"device": device, "dtype": args.dtype, "attn_implementation": "sdpa"}

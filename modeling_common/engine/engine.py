@@ -71,7 +71,7 @@ class Engine:
         self._lock, self._is_stepping = threading.RLock(), False
         self._outdated: set[Sequence] = set()  # the model has changed since it computed them, so no prompt reuses them
         self._draft = None if assistant_model is None else Draft(assistant_model, model, Settings(), lockstep=False)
-        self._stepper = Stepper(model, self._cache, Inspection(model), Recordings())
+        self._stepper = Stepper(model, self._cache, Inspection(model), Recordings(), is_interrupted=True)
         self._decoder = Decoder(model, self._cache, self._stepper, (chunk_size, chunk_size), self._draft)
         warn_once(model, self._stepper.inspection, stacklevel=3)
 

@@ -60,11 +60,15 @@ REFUSED = {
     "prefix_allowed_tokens_fn": Refusal("it works only as an argument of generate; elsewhere, pass a logits_processor"),
 }
 # transformers reads these only along with something that is refused, or only for an encoder-decoder model.
-UNUSED = ("diversity_penalty", "cache_config", "trust_remote_code", "decoder_start_token_id")
-UNUSED += ("is_assistant", "assistant_lookbehind", "target_lookbehind")
+UNUSED = (
+    *("diversity_penalty", "cache_config", "trust_remote_code", "decoder_start_token_id"),
+    *("is_assistant", "assistant_lookbehind", "target_lookbehind"),
+)
 # These say how to compute the same tokens, so a checkpoint's files may hold them.
-ONLY_HOW = ("use_mtp", "speculation_type", "low_memory", "compile_config", "continuous_batching_config")
-ONLY_HOW += ("assistant_early_exit", "assistant_ensemble_weight")
+ONLY_HOW = (
+    *("use_mtp", "speculation_type", "assistant_early_exit", "assistant_ensemble_weight"),
+    *("low_memory", "compile_config", "continuous_batching_config"),
+)
 
 
 def refuse_what_applies(values: dict[str, Any], settings: Any) -> None:

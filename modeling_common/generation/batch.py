@@ -55,11 +55,11 @@ class Batch:
         return self.stepper is not None and not self.settings.compile
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, has_callbacks: bool) -> Iterator[None]:
         cache = self.cache
         with cache.claim.held("generate"):
             self._open_cache()
-            self._choose_steps()
+            self._choose_steps(has_callbacks)
             try:
                 yield
             except FloatingPointError:
@@ -123,7 +123,7 @@ class Batch:
             sequence.start(tokens, self.new_tokens, self.settings)
         cache.write_rows([[]], self.sequences[:1])  # from here on the sequences know what the slots hold
 
-    def _choose_steps(self) -> None:
+    def _choose_steps(self, has_callbacks: bool) -> None:
         model, cache, settings, inspection = self.model, self.cache, self.settings, self.inspection
         warn_once(model, inspection, stacklevel=6)
         has_embeddings = self.prompt.embeddings is not None  # only `forward` takes those
@@ -131,7 +131,7 @@ class Batch:
             if has_embeddings:
                 self._through_forward(compiles=False)[1].next_logits(self.sequences)
             recordings = None if settings.disable_compile else self.kept
-            self.stepper = Stepper(model, cache, inspection, recordings, settings.compile)
+            self.stepper = Stepper(model, cache, inspection, recordings, settings.compile, has_callbacks)
             self.decoder = Decoder(model, cache, self.stepper, draft=self.draft)
             cache.claim.owner = self
             return

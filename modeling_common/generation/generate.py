@@ -70,7 +70,7 @@ def generate(
 
         cache = aliases.either(past_key_values=past_key_values, cache=cache)
         batch = Batch(self, prompt, settings, new_tokens, cache, draft)
-        with batch.running():
+        with batch.running(has_callbacks=bool(sampler.processors or stopper.criteria) or streamer is not None):
             if streamer is not None:
                 streamer.put(prompt.ids.repeat_interleave(settings.num_return_sequences, dim=0).cpu())
             if settings.num_beams > 1:

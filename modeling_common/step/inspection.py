@@ -1,7 +1,7 @@
 """Whether a model runs only code that was declared `replayable`. Fast paths step aside when it doesn't."""
 
 import operator
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 import torch
@@ -83,10 +83,22 @@ def _settings(value: Any) -> Any:
     return id(getattr(value, "__func__", value))  # a bound method is a new object each time
 
 
-class ChangeDetector:
-    """Notices, far sooner than a new inspection would, that a part of a model was assigned, hooked or edited."""
+class MoveDetector:
+    """Notices that a weight's memory is no longer where a recording points."""
+
+    def __init__(self, inspection: Inspection) -> None:
+        self._tensors = inspection.memory
+        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+
+    def has_changed(self) -> bool:
+        return [*map(Tensor.data_ptr, self._tensors)] != self._addresses
+
+
+class ChangeDetector(MoveDetector):
+    """Also notices, far sooner than a new inspection would, that a part of a model was assigned, hooked or edited."""
 
     def __init__(self, model: LanguageModel, inspection: Inspection) -> None:
+        super().__init__(inspection)
         modules = inspection.modules
         kinds = dict.fromkeys(base for module in modules for base in type(module).__mro__ if base is not object)
         own = [value for module in modules for value in torch_internals.attributes(module).values()]
@@ -97,22 +109,19 @@ class ChangeDetector:
             *(value for value in own if isinstance(value, dict) and not value),
             *chain.from_iterable(map(torch_internals.forward_hooks, (None, *modules))),
         ]
-        # Views and lists, which show what their owners hold now.
-        self._live = [*(mapping.values() for mapping in mappings), *(value for value in own if isinstance(value, list))]
+        # Views and lists, which show what their owners hold now. Most are empty tables of hooks.
+        live = [*(mapping.values() for mapping in mappings), *(value for value in own if isinstance(value, list))]
+        self._filled, self._empty = [*filter(None, live)], [*filterfalse(None, live)]
         self._called = [function for kind in kinds for function in globals_called_by(kind)]
-        self._values = self._current()
-        self._tensors = inspection.memory
-        self._editable = [tensor for tensor in (*inspection.tensors, *inspection.memory) if not tensor.is_inference()]
-        self._editable = list({id(tensor): tensor for tensor in self._editable}.values())
-        self._stamps = self._current_stamps()
+        editable = {id(x): x for x in (*inspection.tensors, *inspection.memory) if not x.is_inference()}
+        self._editable = [*editable.values()]
+        self._values, self._edits = self._current(), [*map(torch_internals.edit_count, self._editable)]
 
     def _current(self) -> list[Any]:
-        return [*chain.from_iterable(self._live), *(namespace.get(name) for namespace, name in self._called)]
-
-    def _current_stamps(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self._tensors), *map(torch_internals.edit_count, self._editable)]
+        return [*chain.from_iterable(self._filled), *(namespace.get(name) for namespace, name in self._called)]
 
     def has_changed(self) -> bool:
         values = self._current()
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return not is_same or self._current_stamps() != self._stamps
+        is_edited = [*map(torch_internals.edit_count, self._editable)] != self._edits
+        return not is_same or is_edited or any(self._empty) or super().has_changed()

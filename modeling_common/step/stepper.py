@@ -18,7 +18,7 @@ from .audit import audit
 from .cpu_tape import Tape, launching_at_once
 from .cuda_graph import CudaGraph
 from .feeds import Feed, Rectangle, bounds_of, lie_side_by_side, run_packed, run_rectangle
-from .inspection import ChangeDetector, Inspection, has_standard_call, require_standard_call
+from .inspection import ChangeDetector, Inspection, MoveDetector, has_standard_call, require_standard_call
 from .model import LanguageModel
 from .recordings import Recording, Recordings, Shape
 
@@ -85,9 +85,14 @@ class Stepper:
         inspection: Inspection,
         recordings: Recordings | None = None,
         compiles: bool = False,
+        is_interrupted: bool = False,
     ) -> None:
-        """Without `recordings` to add to, nothing is recorded."""
-        self.model, self.cache, self.compiles = model, cache, compiles
+        """Without `recordings` to add to, nothing is recorded.
+
+        If the caller's code runs between steps (`is_interrupted`), `follow` looks for any change to the model. That
+        takes half a millisecond, so otherwise it looks only for what would make a recording unsafe.
+        """
+        self.model, self.cache, self.compiles, self.is_interrupted = model, cache, compiles, is_interrupted
         self.recordings, self.records = recordings or Recordings(), recordings is not None
         self._adopt(inspection)
 
@@ -104,7 +109,8 @@ class Stepper:
                 self.recordings.is_audited = self.recordings.has_failed = False
         # A step holds addresses. They must stay valid even if another thread re-points a weight meanwhile.
         self._weights = [tensor.untyped_storage() for tensor in inspection.memory]
-        self.inspection, self.detector = inspection, ChangeDetector(model, inspection)
+        self.inspection = inspection
+        self.detector = ChangeDetector(model, inspection) if self.is_interrupted else MoveDetector(inspection)
         self._bind_cache()
 
     def _bind_cache(self) -> None:
