@@ -53,7 +53,7 @@ def stop_ids(model: CausalLM, tokenizer: AutoTokenizer) -> list[int]:
     eos = model.generation_config.eos_token_id
     return [
         index
-        for index in (tokenizer.eos_token_id, *([eos] if isinstance(eos, int) else eos or ()))
+        for index in (tokenizer.eos_token_id, *(eos if isinstance(eos, list | tuple) else [eos]))
         if index is not None
     ]
 

@@ -20,9 +20,8 @@ from ..support import validation
 from ..support.transfer import to_device
 from .decoder import Decoder, chunk_limits, require_rope_serves
 from .draft import Draft
-from .penalties import NO_TOKEN
 from .request import Job, Request, checked_prompt, refuse_batch_settings, wanted_logprobs, without_frames
-from .sampling import Processor, Sampler, best_tokens, not_finite
+from .sampling import Processor, Sampler, best_tokens, require_token
 from .sequence import Sequence
 from .settings import GenerationConfig, Settings, resolve_settings
 from .stopping import Criterion, Stopper
@@ -203,10 +202,7 @@ class Engine:
 
     def _deliver(self, sequence: Sequence, token: int, logits: Tensor) -> None:
         job, request = self._running[sequence], self._running[sequence].request
-        if token == NO_TOKEN:
-            raise not_finite()
-        if token >= logits.shape[1]:
-            raise ValueError(f"A processor chose token id {token}, out of range for a vocab_size of {logits.shape[1]}.")
+        require_token(token, self.model.config.vocab_size)
         if not job.new_tokens:
             self._deliver_prompt(sequence)
             self._finish(sequence, "length")

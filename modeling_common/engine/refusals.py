@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from ..support import validation
 
 OWN_PROCESSOR = "pass a logits_processor that does it (transformers' own work here)"
@@ -74,6 +72,6 @@ ONLY_HOW = (
 def refuse_what_applies(values: dict[str, Any], settings: Any) -> None:
     for name, refusal in REFUSED.items():
         value = values.get(name)
-        is_set = isinstance(value, Tensor) or value not in (None, [], refusal.neutral)
+        is_set = hasattr(value, "shape") or value not in (None, [], refusal.neutral)
         if is_set and refusal.applies(settings):
             validation.refuse(name, refusal.alternative)

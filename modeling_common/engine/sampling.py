@@ -144,16 +144,12 @@ def best_tokens(scores: Tensor) -> Tensor:
     return torch.where(best.isfinite(), tokens, NO_TOKEN)
 
 
-def not_finite() -> FloatingPointError:
-    return FloatingPointError(
-        "The logits are not finite, or every token was ruled out, so no token can be chosen. "
-        "In float16 this is usually an overflow: load the model in bfloat16."
-    )
-
-
 def require_token(token: int, vocab_size: int) -> None:
     if token == NO_TOKEN:
-        raise not_finite()
+        raise FloatingPointError(
+            "The logits are not finite, or every token was ruled out, so no token can be chosen. "
+            "In float16 this is usually an overflow: load the model in bfloat16."
+        )
     if token >= vocab_size:
         raise ValueError(
             f"Token id {token} was chosen, but the config's vocab_size is {vocab_size}. "

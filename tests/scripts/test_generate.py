@@ -2,6 +2,7 @@ import io
 import json
 import os
 import re
+import shutil
 from unittest import mock
 
 import pytest
@@ -132,3 +133,10 @@ def test_an_adapter_as_the_model_or_as_a_flag_with_its_own_tokenizer(command, ch
     tokenizer.save_pretrained(adapter)
     templated = answer(merged, "--tokenizer", adapter)
     assert answer(adapter) == answer(checkpoint, "--adapter", adapter) == templated != plain
+
+
+@pytest.mark.parametrize(("eos", "says"), [(2.0, "cut off after 6 tokens"), (2.5, "eos_token_id must be a token id")])
+def test_an_eos_id_that_is_a_float_works_or_is_named(command, checkpoint, tmp_path, eos, says):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos}))
+    assert says in command("generate", folder, "hello", *SHORT)[2]
