@@ -31,8 +31,8 @@ class Prompt:
             raise ValueError(f"input_ids has shape {tuple(self.ids.shape)}, but inputs_embeds has {tuple(shape)}.")
         if mask is not None:
             real = masks.real_tokens(mask, (self.batch, self.width), None, [], checks).to(device)
-        elif embeddings is None and settings.pad_token_id not in (None, *settings.eos_token_id):
-            real = self.ids != settings.pad_token_id
+        elif embeddings is None and (pad := settings.pad_token_id) is not None and pad not in settings.eos_token_id:
+            real = self.ids != pad
         else:
             real = torch.ones(shape, dtype=torch.bool, device=device)
         if embeddings is None:
