@@ -1,7 +1,6 @@
 """A draft model, which guesses a few tokens ahead for a larger one to check in a single step."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -18,8 +17,9 @@ from ..step.stepper import Stepper, warn_once
 from ..storage.buffers import CacheStorage
 from ..support import validation
 from ..support.transfer import to_device
+from ..weights import memory_footprint
 from .decoder import Decoder
-from .pacing import Pace, Record, StepTimes
+from .pacing import Pacer, Record
 from .sampling import Sampler
 from .sequence import Sequence
 from .settings import OF_A_DRAFT, Settings
@@ -35,11 +35,10 @@ MOST_PADDING = 512  # ids, between two sizes of one vocabulary
 class Memory:
     """What a draft keeps from one call for the next with the same target. It refers to neither model."""
 
+    pacer: Pacer
     cache: CacheStorage = field(default_factory=CacheStorage)
     recordings: Recordings = field(default_factory=Recordings)
     sequences: list[Sequence] = field(default_factory=list)  # by slot
-    # By the number of rows and the magnitude of their length.
-    times: dict[tuple[int, int], StepTimes] = field(default_factory=lambda: defaultdict(StepTimes))
 
 
 @dataclass
@@ -62,7 +61,7 @@ class Draft:
         require_standard_call(model, "Drafting with", "Pass the plain model")
         self.model: LanguageModel = model
         self.target, self.lockstep = target, lockstep
-        self.memory: Memory = model.keeper.take_draft(target.identity) or _introduce(model, target)
+        self.memory: Memory = model.keeper.take_draft(target.identity) or self._meet()
         self.followers: dict[int, Follower] = {}
         self.stepper: Stepper | None = None
         stated = ((name, getattr(owner, name)) for owner in (model.generation_config, settings) for name in OF_A_DRAFT)
@@ -70,6 +69,10 @@ class Draft:
         self.fixed_count = own.num_assistant_tokens if own.num_assistant_tokens_schedule in (None, "constant") else None
         threshold = own.assistant_confidence_threshold
         self.least_confidence = DEFAULT_CONFIDENCE if threshold is None else threshold
+
+    def _meet(self) -> Memory:
+        _require_one_vocabulary(self.model, self.target)
+        return Memory(Pacer(*(self._agreed(memory_footprint(each)) for each in (self.model, self.target))))
 
     def start(self, slot: int, sampler: Sampler) -> None:
         """A new sequence begins in this slot. `sampler` makes guesses as the target's will choose tokens."""
@@ -80,6 +83,7 @@ class Draft:
         memory = self.memory
         if self.stepper is None or not self.stepper.runs_ahead:
             memory.recordings.drop()
+            memory.pacer.recorded.clear()
             if not keeps_cache:
                 memory.cache, memory.sequences = CacheStorage(), []
         self.model.keeper.put_draft(self.target.identity, memory)
@@ -92,28 +96,23 @@ class Draft:
         check: Callable[[list[list[int]]], Tensor],
     ) -> None:
         """Makes as many guesses for each sequence, and times `check`, the target's step with them on its `cache`."""
-        length = max(len(sequence.tokens) for sequence in sequences)
-        times = self.memory.times[len(sequences), max(length, 256).bit_length()]
         counts = range(MOST_GUESSES, 0, -1)
         room = next((count for count in counts if has_room(count) and self._has_room(sequences, count)), 0)
-        guesses = self._guess(sequences, room, cache, times)
+        guesses, pacer = self._guess(sequences, room, cache), self.memory.pacer
         start = perf_counter()
         logits = check(guesses)
         if self.fixed_count is None:
             logits[0, 0].cpu()  # a GPU must be waited for
-            times.add(len(guesses[0]), self._since(start))
+            pacer.times_for(sequences).add(len(guesses[0]), self._agreed(perf_counter() - start))
+            pacer.recorded.add((len(sequences), len(guesses[0])))
 
-    def _guess(self, sequences: list[Sequence], room: int, cache: CacheStorage, times: StepTimes) -> list[list[int]]:
+    def _guess(self, sequences: list[Sequence], room: int, cache: CacheStorage) -> list[list[int]]:
+        decoder, pacer = self._decoder_for(cache), self.memory.pacer
         followers = [self.followers[sequence.slot] for sequence in sequences]
-        records = [follower.record for follower in followers]
+        records, own = [follower.record for follower in followers], [*map(self._catch_up, followers, sequences)]
         for record, sequence in zip(records, sequences, strict=True):
-            record.judge(sequence.tokens)
-        wanted = self._plan(times, records, room)
-        if not wanted():
-            return [[] for _ in sequences]
-
-        decoder = self._decoder_for(cache)
-        own = [self._catch_up(follower, sequence) for follower, sequence in zip(followers, sequences, strict=True)]
+            pacer.judge(record, sequence.tokens)
+        wanted = self._plan(sequences, records, [len(s.tokens) - s.computed for s in own], room)
         while (count := wanted()) > len(records[0].pending):
             start, is_usual = perf_counter(), all(len(s.tokens) - s.computed <= 2 for s in own)
             logits = decoder.next_logits(own).to(self.target.device).float()
@@ -124,14 +123,15 @@ class Draft:
                 record.pending.append((int(token), confidence))
                 sequence.append(self._known(int(token)))
             if is_usual:
-                times.add(None, self._since(start))
+                pacer.times_for(sequences).add(None, self._agreed(perf_counter() - start))
         return [[token for token, _ in record.pending[:count]] for record in records]
 
-    def _plan(self, times: StepTimes, records: list[Record], most: int) -> Callable[[], int]:
+    def _plan(self, sequences: list[Sequence], records: list[Record], lags: list[int], most: int) -> Callable[[], int]:
         """A function that says how many guesses to check, given those that have been made."""
         if self.fixed_count is None:
             most = min(most, MOST_TOKENS_ON_A_CPU // len(records) - 1) if self.target.device.type == "cpu" else most
-            return Pace(times, records, max(most, 0), self.lockstep).best_count
+            pace = self.memory.pacer.plan(sequences, records, lags, max(most, 0), self.lockstep)
+            return pace.best_count if pace else lambda: 0
         count = max(0, min(most, self.fixed_count))
 
         def until_in_doubt() -> int:
@@ -150,7 +150,7 @@ class Draft:
         )
 
     def _decoder_for(self, theirs: CacheStorage) -> Decoder:
-        """The draft's cache is made when it is first needed, and grows with the target's."""
+        """The draft's cache is made at the first guess, and grows with the target's."""
         model, memory, size = self.model, self.memory, (len(theirs.last_hidden), theirs.capacity)
         held = (len(memory.sequences), memory.cache.capacity)
         if self.stepper is None and not (held == size and memory.cache.suits(model.device, model.dtype)):
@@ -162,6 +162,7 @@ class Draft:
             inspection = Inspection(model)
             warn_once(model, inspection, stacklevel=2)
             self.stepper = Stepper(model, memory.cache, inspection, memory.recordings)
+            memory.recordings.is_audited = True  # a faulty recording could only spoil guesses
         return Decoder(model, memory.cache, self.stepper, widest_catch_up=2)
 
     def _catch_up(self, follower: Follower, theirs: Sequence) -> Sequence:
@@ -177,16 +178,14 @@ class Draft:
     def _known(self, token: int) -> int:
         return token if 0 <= token < self.model.config.vocab_size else 0  # the target may be padded further
 
-    def _since(self, start: float) -> float:
-        """The first rank's time, so that all ranks come to the same counts."""
-        seconds, ranks = perf_counter() - start, self.target.ranks
-        if ranks.size == 1:
-            return seconds
-        return ranks.first(to_device([seconds], self.target.device, torch.float32)).item()
+    def _agreed(self, measured: float) -> float:
+        """The first rank's value, so that all ranks come to the same counts."""
+        ranks, device = self.target.ranks, self.target.device
+        return measured if ranks.size == 1 else ranks.first(to_device([measured], device, torch.float32)).item()
 
 
-def _introduce(model: LanguageModel, target: LanguageModel) -> Memory:
-    """Raises unless the two have one vocabulary. Their tokenizers' files tell, and without those only the sizes can."""
+def _require_one_vocabulary(model: LanguageModel, target: LanguageModel) -> None:
+    """The tokenizers' files tell, and without those only the sizes can."""
     own, theirs = (each.origin.ordinary_tokens() if each.origin else {} for each in (model, target))
     sizes = model.config.vocab_size, target.config.vocab_size
     if own and theirs:
@@ -200,4 +199,3 @@ def _introduce(model: LanguageModel, target: LanguageModel) -> Memory:
             f"The assistant_model {model.name_or_path or type(model).__name__} has another vocabulary than the model: "
             f"{problem}. Use a draft with the same tokenizer, or prompt_lookup_num_tokens."
         )
-    return Memory()

@@ -1,6 +1,7 @@
 """Draft models: whatever a draft guesses, and however many guesses it makes, the output is the target's own."""
 
 import copy
+import itertools
 import json
 import random
 import shutil
@@ -11,7 +12,7 @@ import torch
 
 from fa_models import AutoModelForCausalLM, DynamicCache, Engine, StaticCache
 from fa_models.modeling_common.engine import draft as drafting
-from fa_models.modeling_common.engine.pacing import Pace
+from fa_models.modeling_common.engine.pacing import Pacer
 from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
 from tests.step import watching
@@ -42,7 +43,11 @@ def batch(side="left"):
 def any_count(monkeypatch):
     """Stands in for a noisy clock: the count changes at random, even within a round."""
     rng = random.Random(0)
-    monkeypatch.setattr(Pace, "best_count", lambda pace: rng.randint(0, pace.most_guesses // 2))
+
+    def plan(_, sequences, records, lags, most_guesses, lockstep):
+        return mock.Mock(best_count=lambda: rng.randint(0, most_guesses // 2))
+
+    monkeypatch.setattr(Pacer, "plan", plan)
 
 
 def target_steps(model, **call):
@@ -244,6 +249,16 @@ def test_it_guesses_only_where_the_clock_says_that_it_pays(monkeypatch, draft_co
     monkeypatch.setattr(drafting, "perf_counter", lambda: now[0])
     model.generate(PROMPT, max_new_tokens=200, assistant_model=draft)
     assert 200 / now[0] > (2.5 if pays else 0.95)
+
+
+@pytest.mark.parametrize(("tokens", "is_tried"), [(16, False), (120, True)])
+def test_a_draft_reads_the_prompt_only_if_the_answer_may_repay_that(monkeypatch, tokens, is_tried):
+    model, draft = (load("llama", max_position_embeddings=512) for _ in range(2))
+    monkeypatch.setattr(drafting, "perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(drafting, "memory_footprint", {model: 4e10, draft: 1e10}.get)  # as for a quantised target
+    with watching.steps(draft) as steps:
+        model.generate(PROMPT, max_new_tokens=tokens, assistant_model=draft)
+    assert bool(steps) == is_tried
 
 
 @pytest.mark.parametrize("sizes", [(128, 160), (160, 128)])
