@@ -9,7 +9,7 @@ PLAIN_TYPES = (Tensor, nn.Parameter)  # other libraries' quantised and distribut
 
 
 def are_plain(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether they are alike, and nothing would be lost: no gradient, autocast or tensor subclass."""
+    """Whether they are alike, and nothing would be lost: no gradient, autocast, function mode or subclass."""
     differentiating, device = torch.is_grad_enabled(), first.device
     for tensor in (first, *others):
         if tensor is not None and (

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ..support.torch_internals import OperatorWatcher, argument_names
+from ..support.torch_internals import CallWatcher, OperatorWatcher, argument_names
 
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # On a CPU these read a tensor's memory without calling any operator.
@@ -44,7 +43,7 @@ class _Operators(OperatorWatcher):
         return func(*args, **kwargs)
 
 
-class _Methods(TorchFunctionMode):
+class _Methods(CallWatcher):
     def __init__(self, problems: list[str]) -> None:
         super().__init__()
         self.problems = problems

@@ -145,7 +145,8 @@ class Stepper:
 
     def run(self, feeds: list[Feed], ids: Tensor | None = None) -> list[Tensor]:
         """Each feed's (kept, vocab) logits. `ids`, (rows, 1) on the device, stand in for tokens not yet read."""
-        erases = self.backend.reads_past_ends or not self.packs  # a layer's formula is given a mask too
+        # A layer's formula is given a mask too, and so is sdpa, which stands in under a function mode.
+        erases = self.backend.reads_past_ends or not self.packs or torch_internals.is_overridden()
         self.cache.prepare(((feed.slot, feed.start, feed.end) for feed in feeds), erases)
         by_shape: dict[tuple[int, int, bool], list[Feed]] = {}
         for feed in feeds:
@@ -167,7 +168,7 @@ class Stepper:
         recorder, recordings = self.recorder, self.recordings
         if self.compiles and not _are_first_slots(feeds):  # only a whole batch is worth compiling
             return self._run_plainly(feeds, ids)
-        is_watched = torch_internals.is_watched() or torch_internals.is_autocasting()
+        is_watched = torch_internals.is_watched() or torch_internals.is_autocasting() or torch_internals.is_overridden()
         if recorder is None or recordings.has_failed or is_watched:
             if not self.compiles:
                 return self._run_plainly(feeds, ids)

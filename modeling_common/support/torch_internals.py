@@ -1,5 +1,6 @@
 """Every private torch API that the library uses. Each has a test, so that a new torch that changes one says which."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -8,7 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
@@ -22,10 +25,24 @@ def is_exporting() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether export, vmap or forward-mode gradients are at work. They understand only torch's own operators."""
+    """Whether export, vmap, forward gradients or a function mode is at work. They know only torch's own operators."""
+    if is_overridden():
+        return True
     if torch.compiler.is_compiling():
         return is_exporting()
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+class CallWatcher(TorchFunctionMode):
+    """A function mode of ours, which changes no result."""
+
+
+def is_overridden() -> bool:
+    """Whether someone's `TorchFunctionMode` is active. That of `torch.set_default_device` only places new tensors."""
+    if not torch._C._len_torch_function_stack():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return not all(isinstance(mode, (DeviceContext, CallWatcher)) for mode in modes)
 
 
 def is_autocasting() -> bool:
@@ -142,6 +159,14 @@ def register_mapping(kind: Callable[..., Mapping[str, Any]], name: str) -> None:
         serialized_type_name=name,
         flatten_with_keys_fn=lambda mapping: ([(_pytree.MappingKey(k), v) for k, v in mapping.items()], list(mapping)),
     )
+
+
+# ---- Native code ----
+
+
+def linked_libraries() -> ctypes.CDLL:
+    """Finds a C function in any library that torch links to, such as its OpenMP runtime."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 # ---- CUDA ----

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from fa_models import DynamicCache
 from fa_models.modeling_common.step.stepper import Stepper
+from fa_models.modeling_common.support.torch_internals import CallWatcher
 from tests import runners, tiny
 from tests.doubles import cuda_graph as graph_double
 from tests.step import watching
@@ -237,7 +237,7 @@ def test_a_hook_cannot_change_the_cache_in_the_middle_of_a_forward(model, call):
     FLASH.assert_close(tiny.feed(model, cache, [7]), tiny.reference("llama", [*ROWS[2], 7])[-1:])
 
 
-class Reads(TorchFunctionMode):
+class Reads(CallWatcher):
     """Counts the calls that would make the host wait for a GPU."""
 
     NAMES = ("tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__")

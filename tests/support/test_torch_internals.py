@@ -54,6 +54,22 @@ def test_is_exporting(compiled):
     assert answers(internals.is_exporting, compiled) == [False, False, True]
 
 
+def test_is_overridden(compiled):
+    assert answers(internals.is_overridden, compiled)[:2] == [False, False]
+    with torch.device("cpu"):
+        assert not internals.is_overridden()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert internals.is_overridden()
+
+
+def test_linked_libraries():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    found = internals.linked_libraries().omp_get_max_threads()
+    torch.set_num_threads(threads)
+    assert found == 3
+
+
 def test_is_transformed(compiled):
     assert answers(internals.is_transformed, compiled) == [False, False, True]
     assert torch.vmap(lambda x: x + internals.is_transformed())(torch.zeros(1)) == 1

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ...support.torch_internals import unwatched
+from ...support.torch_internals import CallWatcher, unwatched
 from ..plain import are_plain
 from ..tape import DeferringWatcher
 from .blocks import FORMATS
@@ -26,7 +25,7 @@ MOST_TOKENS_ON_BLOCKS = 64  # with more, it pays to expand the weights once and 
 WIDEST_NORM = 2**15  # a program holds a whole row
 
 
-class _AddressWatcher(TorchFunctionMode):
+class _AddressWatcher(CallWatcher):
     """Someone else's Triton kernel is no torch operator. But it asks for its tensors' addresses before it runs."""
 
     def __init__(self, fuser: "Fuser") -> None:
