@@ -28,7 +28,8 @@ class BandwidthMeter:
         self.buffer = torch.from_numpy(values).to(device)
         self.bytes_per_second = 0.0
 
-    def measure(self) -> None:
+    def readers(self) -> list[Callable[[], torch.Tensor]]:
+        """Each reads the whole buffer once."""
         matrix = self.buffer.view(-1, 2048)
         first_half, second_half = self.buffer.chunk(2)
         readers: list[Callable[[], torch.Tensor]] = [
@@ -36,11 +37,13 @@ class BandwidthMeter:
             lambda: first_half @ second_half,
             lambda: matrix @ matrix[0],
         ]
-        if (
-            kernels := kernels_for(matrix)
-        ) is not None:  # several prefetched streams a thread, which can outrun torch's single one
+        # Ours has several prefetched streams a thread, which can outrun torch's single one.
+        if (kernels := kernels_for(matrix)) is not None:
             readers.append(lambda: kernels.linear(matrix[:1], matrix, None))
-        for read in readers * PASSES:
+        return readers
+
+    def measure(self) -> None:
+        for read in self.readers() * PASSES:
             start = time.perf_counter()
             read().flatten()[0].item()  # waits for the device
             self.bytes_per_second = max(self.bytes_per_second, BUFFER_BYTES / (time.perf_counter() - start))
