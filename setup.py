@@ -1,5 +1,6 @@
+import os
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from glob import glob
-from os.path import exists
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -11,23 +12,37 @@ FOLDERS = {
 }
 SERVE = ["fastapi>=0.115", "uvicorn>=0.30", "pydantic>=2.9", "llguidance>=1.9", "psutil"]
 
-# A plain shared library, loaded with ctypes: it includes neither torch's headers nor Python's.
+# A plain shared library, loaded with ctypes: it includes neither torch's headers nor Python's, and links to no
+# OpenMP runtime. It is handed torch's when it is loaded.
 CPU_KERNELS = Extension(
     "fa_models.modeling_common.kernels.cpu._native",
     sources=sorted(glob("modeling_common/kernels/cpu/csrc/*.cpp")),
     depends=sorted(glob("modeling_common/kernels/cpu/csrc/*.h")),
-    extra_compile_args=["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=fast", "-fno-wrapv"],
-    extra_link_args=["-fopenmp"],
+    extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv"],
     optional=True,  # without a compiler, torch's operators take over
     py_limited_api=True,
 )
 
 
-class BuildOptionalKernels(build_ext):
-    """A strict editable install links every output, and would fail on a library that didn't compile."""
+class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        """setuptools would compile an extension's files one after another."""
+        compile_files = self.compiler.compile
+
+        def compile_in_parallel(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                jobs = [pool.submit(compile_files, [source], **options) for source in sources]
+                for done, job in enumerate(as_completed(jobs), start=1):
+                    job.result()
+                    print(f"CPU kernels: compiled {done} of {len(jobs)} files", flush=True)
+            return [built for job in jobs for built in job.result()]
+
+        self.compiler.compile = compile_in_parallel
+        super().build_extensions()
 
     def get_output_mapping(self) -> dict[str, str]:
-        return {output: built for output, built in super().get_output_mapping().items() if exists(built)}
+        """A strict editable install links every output, and would fail on a library that didn't compile."""
+        return {output: built for output, built in super().get_output_mapping().items() if os.path.exists(built)}
 
 
 setup(
@@ -39,7 +54,7 @@ setup(
     packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
     package_data={"fa_models": ["py.typed"]},
     ext_modules=[CPU_KERNELS],
-    cmdclass={"build_ext": BuildOptionalKernels},
+    cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
     install_requires=[
         "torch>=2.11",

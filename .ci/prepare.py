@@ -56,6 +56,18 @@ class Environment:
         command = [self.python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *impatient]
         return subprocess.run([*command, *arguments], env=os.environ | variables, check=not optional).returncode == 0
 
+    def build(self, *arguments: str) -> None:
+        """pip shows all of a build's output or none. This shows the progress, and the rest only after a failure."""
+        command, lines = [self.python, "-m", "pip", "install", "--verbose", *arguments], []
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as pip:
+            for line in pip.stdout:
+                lines.append(line)
+                if "CPU kernels:" in line:
+                    say(line.rstrip())
+        if pip.returncode:
+            say("".join(lines))
+            raise subprocess.CalledProcessError(pip.returncode, command)
+
     def install_project(self) -> None:
         """A strict editable install is a tree of links: it follows edits, but not new files or C++."""
         stamp, fingerprint = self.folder / "project.stamp", source_fingerprint()
@@ -68,7 +80,7 @@ class Environment:
         if self.is_overlay:
             self.install("setuptools>=70.1", optional=True)
         offline = ["--no-build-isolation"] if self.is_overlay else []
-        self.install("--no-deps", "--editable=.", "--config-settings=editable_mode=strict", *offline)
+        self.build("--no-deps", "--editable=.", "--config-settings=editable_mode=strict", *offline)
         stamp.write_text(fingerprint)
 
     def install_requirements(self, extras: list[str], pins: list[str]) -> None:

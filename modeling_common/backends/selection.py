@@ -53,7 +53,7 @@ def choose_backend(implementation: str | None, needs: Needs) -> Backend:
     if implementation is not None and implementation not in IMPLEMENTATIONS:
         raise ValueError(f"attn_implementation must be one of {', '.join(IMPLEMENTATIONS)}, not {implementation!r}.")
     if needs.device.type == "cpu":
-        library.warn_once_if_missing()
+        library.warn_if_missing()
     if implementation == "eager":
         return eager.BACKEND
     if implementation == "sdpa" or needs.device.type == "meta":  # the real choice is made once there are weights

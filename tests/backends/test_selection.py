@@ -96,12 +96,13 @@ def test_a_device_with_no_flash_kernel_takes_sdpa():
 
 def test_a_cpu_takes_the_native_kernel_if_it_was_built(monkeypatch):
     assert load().attention_kernel == f"flash_cpu_{library.instruction_set()}"
-    for name, value in {"AVAILABLE": False, "why_missing": "they were not built", "_warned": False}.items():
+    for name, value in {"AVAILABLE": False, "why_missing": "they were not built"}.items():
         monkeypatch.setattr(library, name, value)
     with pytest.warns(UserWarning, match="not built") as caught:
+        warnings.simplefilter("default")
         assert load().attention_kernel == load().attention_kernel == "sdpa"
     assert len(caught) == 1
-    with pytest.raises(ValueError, match="not built"):
+    with pytest.raises(ValueError, match="not built"), pytest.warns(UserWarning, match="not built"):
         load(implementation=FLASH)
 
 

@@ -9,16 +9,20 @@ from pathlib import Path
 
 import pytest
 
+from fa_models.modeling_common.kernels.cpu import library
 from tests import smollm
 
 pytestmark = [pytest.mark.slow, pytest.mark.smollm]
 
 CHECKOUT = Path(__file__).parents[2]
 WARNING = "native CPU kernels"
+NO_COMPILER = {"CC": "false", "CXX": "false"}
 
 
 def run(*command, cwd, **variables):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))}
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST_", "GIT_"))
+    }
     result = subprocess.run(command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
@@ -56,17 +60,22 @@ def install_and_ask(requirement, folder, **variables):
     return answer.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_command_answers_with_a_flash_kernel(source, repository, tmp_path):
-    requirement = f"git+{repository.as_uri()}"
-    if source == "wheel":  # `build` makes an sdist, and the wheel from that
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository, cwd=tmp_path)
-        (requirement,) = tmp_path.glob("dist/*.whl")
-    stderr = install_and_ask(requirement, tmp_path / "environment")
-    assert "flash" in stderr.splitlines()[-1]
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
+def test_a_wheel_from_clang_installs_without_a_compiler_and_passes_the_kernels_tests(repository, tmp_path):
+    """One test, because the build takes minutes. `make` has built the kernels with the default compiler."""
+    build = [sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository]  # an sdist, then its wheel
+    assert "CPU kernels: compiled 1 of" in run(*build, cwd=tmp_path, CC="clang", CXX="clang++").stdout
+    (wheel,) = tmp_path.glob("dist/*-cp310-abi3-*.whl")
+
+    environment = tmp_path / "environment"
+    stderr = install_and_ask(wheel, environment, **NO_COMPILER)
+    assert f"flash_cpu_{library.instruction_set()}" in stderr.splitlines()[-1]
     assert WARNING not in stderr
+    (kernels,) = environment.rglob("_native*.so")
+    assert sys.platform != "linux" or b"clang version" in kernels.read_bytes()
+    run(environment / "bin" / "python", "-m", "pytest", "-m", "not slow", "tests/kernels/cpu", cwd=repository)
 
 
 def test_without_a_compiler_the_command_answers_and_warns_once(repository, tmp_path):
-    stderr = install_and_ask(f"git+{repository.as_uri()}", tmp_path / "environment", CC="false", CXX="false")
+    stderr = install_and_ask(f"git+{repository.as_uri()}", tmp_path / "environment", **NO_COMPILER)
     assert stderr.count(WARNING) == 1

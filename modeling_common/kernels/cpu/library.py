@@ -9,8 +9,10 @@ import warnings
 from collections.abc import Callable
 from enum import IntEnum
 
-import torch  # before the library is loaded, so that the two share one OpenMP thread pool
+import torch
 from torch import Tensor
+
+from ...support.torch_internals import linked_libraries
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 LAUNCH_BYTES = 320
@@ -38,8 +40,9 @@ class _ThreadState(threading.local):
 thread_state = _ThreadState()
 
 
-def open_library(path: str) -> ctypes.CDLL:
+def open_library(path: str, openmp: ctypes.CDLL) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
+    library.fa_use_openmp(openmp.GOMP_parallel, openmp.omp_get_thread_num, openmp.omp_get_num_threads)
     library.fa_run.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int)
     library.fa_instruction_set_name.restype = ctypes.c_char_p
     return library
@@ -48,9 +51,11 @@ def open_library(path: str) -> ctypes.CDLL:
 def _load() -> tuple[ctypes.CDLL | None, str]:
     spec = importlib.util.find_spec(f"{__package__}._native")
     if spec is None or spec.origin is None:
-        return None, "they were not built; install a C++ compiler with OpenMP and reinstall fa_models"
+        return None, "they were not built; install a C++ compiler and reinstall fa_models"
+    if not torch.backends.openmp.is_available():
+        return None, "they run on torch's OpenMP threads, and this torch was built without OpenMP"
     try:
-        return open_library(spec.origin), ""
+        return open_library(spec.origin, linked_libraries()), ""
     except (OSError, AttributeError) as error:  # the second: it was built from older sources
         return None, f"they do not load ({error}); reinstall fa_models"
 
@@ -64,7 +69,6 @@ _library, why_missing = _load()
 AVAILABLE = _library is not None
 HAS_MATRIX_UNITS = _library is not None and bool(_library.fa_has_matrix_units())
 SUPPORTED_SETS = _supported_sets(_library) if _library else ()
-_warned = False
 
 
 def _choose_instruction_set() -> int:
@@ -83,13 +87,10 @@ def instruction_set() -> str:
     return SUPPORTED_SETS[_instruction_set] if AVAILABLE else "none"
 
 
-def warn_once_if_missing() -> None:
-    global _warned
-    if not AVAILABLE and not _warned:
-        _warned = True
-        warnings.warn(
-            f"Running on torch's slower operators, without the native CPU kernels: {why_missing}.", stacklevel=2
-        )
+def warn_if_missing() -> None:
+    if not AVAILABLE:
+        message = f"Running on torch's slower operators, without the native CPU kernels: {why_missing}."
+        warnings.warn(message, stacklevel=1)  # from one line, so that Python shows it once
 
 
 def launch(kernel: Kernel, dtype: torch.dtype, *fields: Tensor | int | None, floats: tuple[float, ...] = ()) -> None:

@@ -37,7 +37,7 @@ def build(tmp_path_factory):
     def compile_driver(compiler, lanes):
         objects = [
             run(compiler, "-c", source, *([f"-DFA_LANES={lanes}"] if source.stem.endswith("portable") else []))
-            for source in (HERE / "driver.cpp", *SOURCES.glob("*.cpp"))
+            for source in (*HERE.glob("*.cpp"), *SOURCES.glob("*.cpp"))
         ]
         return run(compiler, *objects)
 

@@ -42,7 +42,7 @@ def assert_rounded_once(actual, exact, atol=2e-5):
 
 def test_linear(kernels, dtype):
     for rng in cases(40):
-        tokens = rng.choice([0, 1, 1, 2, 3, 4, 7, 11, 16, 21, 22, 42, 43, 49, 100, 601])
+        tokens = rng.choice([0, 1, 1, 2, 3, 4, 7, 11, 16, 18, 19, 42, 43, 49, 100, 601])
         inputs = rng.choice([1, 7, 16, 33, 64, 193] + [400, 1030] * (tokens < 50))
         outputs = rng.choice([1, 2, 5, 31, 48, 97] + [530] * (tokens < 50))
         x, weight = draw(rng, dtype, 1, tokens, inputs), draw(rng, dtype, outputs, inputs, scale=inputs**-0.5)

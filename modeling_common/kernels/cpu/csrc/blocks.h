@@ -120,16 +120,19 @@ template <class F> struct Unpacked {
                 all_codes[run][plane][word] = blocks.codes(run, word, plane);
     }
 
-    NOINLINE void read_from(F blocks, int runs) __restrict {
+    NOINLINE static void unpack(F blocks, int runs, Unpacked& __restrict to) {
         if constexpr (F::IS_LARGE) {
-            scales[0] = blocks.unit();
+            to.scales[0] = blocks.unit();
             UNROLL for (int run = 0; run < RUNS; run++) {
-                multiples[run] = blocks.multiple(run);
-                if constexpr (!F::OFFSET) minimums[run] = blocks.minimum(run);
-                read_codes(blocks, run);
+                to.multiples[run] = blocks.multiple(run);
+                if constexpr (!F::OFFSET) to.minimums[run] = blocks.minimum(run);
+                to.read_codes(blocks, run);
             }
         } else {
-            NO_UNROLL for (int run = 0; run < runs; run++) scales[run] = blocks.scale(run), read_codes(blocks, run);
+            NO_UNROLL for (int run = 0; run < runs; run++) {
+                to.scales[run] = blocks.scale(run);
+                to.read_codes(blocks, run);
+            }
         }
     }
 };

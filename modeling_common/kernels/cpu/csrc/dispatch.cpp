@@ -5,6 +5,23 @@
 #include <sys/auxv.h>
 #endif
 
+// The OpenMP runtime is torch's, and is handed over when the library is loaded. So the two share their threads with
+// any compiler, and the build needs no OpenMP. The runtimes of GNU, LLVM and Intel all have these three functions.
+static struct {
+    void (*GOMP_parallel)(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+    int (*omp_get_thread_num)();
+    int (*omp_get_num_threads)();
+} openmp;
+
+extern "C" void fa_use_openmp(decltype(openmp.GOMP_parallel) parallel, int (*thread)(), int (*size)()) {
+    openmp = {parallel, thread, size};
+}
+
+void in_parallel(int threads, Body* body, void* context) {
+    auto run = [&] { body(context, openmp.omp_get_thread_num(), openmp.omp_get_num_threads()); };
+    openmp.GOMP_parallel([](void* argument) { (*(decltype(run)*)argument)(); }, &run, threads, 0);
+}
+
 struct InstructionSet {
     const char* name;
     Run* run;

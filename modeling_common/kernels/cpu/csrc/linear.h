@@ -1,7 +1,7 @@
 // out = x . weight^T + bias, reading the weight where and as it is stored.
 #pragma once
 
-constexpr Index FEW_TOKENS = 7 * DOT_TOKENS;  // up to about here, this way is as fast as a whole panel
+constexpr Index FEW_TOKENS = LANES == 16 ? 42 : 18;  // past this, panels are faster
 constexpr Index BLOCK_TOKENS = 576, BLOCK_OUTPUTS = 96, BLOCK_DEPTH = 96;  // sized for the first two cache levels
 
 Needs needs(const Linear& op) {

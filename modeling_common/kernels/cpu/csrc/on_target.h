@@ -11,7 +11,9 @@
 #define PRAGMA_TEXT(text) _Pragma(#text)
 #define PRAGMA(text) PRAGMA_TEXT(text)  // expands FA_TARGET, which a plain #pragma would not
 
-#ifdef __clang__
+#ifndef FA_TARGET
+#include FA_KERNELS
+#elif defined(__clang__)
 PRAGMA(clang attribute push(__attribute__((target(FA_TARGET))), apply_to = function))
 #include FA_KERNELS
 #pragma clang attribute pop

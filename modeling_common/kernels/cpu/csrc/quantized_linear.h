@@ -117,7 +117,7 @@ template <class F> void multiply_tokens(const Product& product, Range groups) {
                 Index group = min(first + v / GROUP_VECTORS * length, groups.end - 1);
                 blocks.chunk = product.blocks<F>(group) + chunk * F::CHUNK_BYTES;
                 blocks.first_row = v % GROUP_VECTORS * LANES;
-                rows[v].read_from(blocks, runs);
+                Unpacked<F>::unpack(blocks, runs, rows[v]);
                 fetcher.next[v / GROUP_VECTORS] = blocks.chunk + F::CHUNK_BYTES;
             }
             const Rounded* x = product.x + chunk * tokens;

@@ -86,11 +86,9 @@ Status FA_RUN(const Launch* launches, Index count, const QuantizedKernel& quanti
     if (!scratch.reserve(most.shared + threads * most.own)) return OUT_OF_MEMORY;
     float* floats = scratch.floats;
     Meeting meeting;
-#pragma omp parallel num_threads(threads)
-    {
-        int thread = omp_get_thread_num();
-        float* own = floats + most.shared + thread * most.own;
-        run_all(launches, count, quantized, {thread, omp_get_num_threads(), floats, own, &meeting});
-    }
+    auto body = [&](int thread, int size) {
+        run_all(launches, count, quantized, {thread, size, floats, floats + most.shared + thread * most.own, &meeting});
+    };
+    in_parallel(threads, [](void* context, int thread, int size) { (*(decltype(body)*)context)(thread, size); }, &body);
     return OK;
 }

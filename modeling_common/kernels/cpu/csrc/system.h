@@ -1,7 +1,6 @@
 // Included before an instruction set is switched on, so that no shared inline function is compiled for it.
 #pragma once
 #include <math.h>
-#include <omp.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,6 +3,10 @@
 
 struct Needs { Index shared = 0, own = 0; };  // floats of scratch: for the team, and for each thread
 
+// Runs body(context, thread, size) on a team of at most `threads` of torch's threads.
+using Body = void(void* context, int thread, int size);
+void in_parallel(int threads, Body* body, void* context);
+
 struct Meeting {
     alignas(64) int arrived = 0;
     alignas(64) int round = 0;
