@@ -77,9 +77,10 @@ class CacheStorage(nn.Module):
         return self.windows is None or self.windows.can_continue(length, self.windows.on_host()[slot])
 
     def fits_in_place(self, slot: int, start: int, end: int) -> bool:
-        """Whether a step can be recorded and taken back, and moves no window: when that happens shows in rounding."""
-        windows = self.windows
-        return windows is None or (end - start <= windows.widest_step and end - windows.on_host()[slot] <= windows.room)
+        """Whether a step can be recorded and taken back. It mustn't move a window early, which shows in rounding."""
+        if (windows := self.windows) is None:
+            return True
+        return end - start <= windows.widest_step and not start < windows.on_host()[slot] + windows.room < end
 
     def prepare(self, rows: Iterable[tuple[int, int, int]], erases: bool = True) -> None:
         """Comes before a step that writes each (slot, start, end), and gives up whatever lies past `start`.
