@@ -2,12 +2,21 @@
 
 import importlib
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-# Importing torch takes seconds, which `fa-models --help` must not wait for, so the exports load at their first use.
-# Where torch is there already they load now: that registers what `torch.load` and `torch.export.load` may need.
+
+def _is_the_command() -> bool:
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # `python -m NAME` is still looking for NAME, which only the original arguments hold
+        return sys.orig_argv[-len(sys.argv)] == __name__
+    return Path(program).stem == "fa-models"
+
+
+# A program gets the exports at once, since they register what `torch.load` and `torch.export.load` may need. The command
+# loads them at their first use, so that `fa-models --help` doesn't wait seconds for torch.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
@@ -26,7 +35,7 @@ if not TYPE_CHECKING:
         for name in ("__all__", *api.__all__):
             globals().setdefault(name, getattr(api, name))
 
-    if "torch" in sys.modules:
+    if not _is_the_command():
         _load_exports()
 else:
     from .api import *  # noqa: F403

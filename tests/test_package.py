@@ -1,4 +1,4 @@
-"""The package's exports load at their first use, and behave as if they had always been there."""
+"""A program gets the package's exports when it imports it. The command gets them at their first use."""
 
 import subprocess
 import sys
@@ -6,13 +6,10 @@ import sys
 FIRST_USES = """
 import importlib, pickle, sys
 
-def fresh():
+def fresh(program="/usr/bin/fa-models"):
+    sys.argv[0] = program
     sys.modules.pop("fa_models", None)
-    torch = sys.modules.pop("torch", None)
-    package = importlib.import_module("fa_models")
-    sys.modules.update({"torch": torch} if torch else {})
-    assert "Engine" not in vars(package)
-    return package
+    return importlib.import_module("fa_models")
 
 package = fresh()
 assert not hasattr(package, "__wrapped__") and "torch" not in sys.modules
@@ -23,15 +20,20 @@ assert pickle.loads(pickle.dumps(config)).vocab_size == 7
 
 assert set(package.__all__) <= set(dir(fresh()))
 assert not hasattr(fresh(), "BertModel")
-fresh()
+assert "Engine" not in vars(fresh())
 names = {}
 exec("from fa_models import *", names)
 assert names.keys() - {"__builtins__"} == set(package.__all__) > {"Engine", "pipeline"}
-
-del sys.modules["fa_models"]
-assert "Engine" in vars(importlib.import_module("fa_models"))  # after torch, nothing waits
 """
 
 
-def test_each_first_use_finds_the_exports():
+def test_each_first_use_in_the_command_finds_the_exports():
     subprocess.run([sys.executable, "-c", FIRST_USES], check=True)
+
+
+def test_a_bare_import_before_torchs_registers_the_operators(tmp_path):
+    """From a package that `python -m` is still looking for, which is how `python -m fa_models` begins too."""
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/__init__.py").write_text("import fa_models, torch; torch.ops.fa_models.capped_attention")
+    (tmp_path / "mine/__main__.py").touch()
+    subprocess.run([sys.executable, "-m", "mine", "fa_models"], cwd=tmp_path, check=True)
