@@ -15,8 +15,8 @@ def _is_the_command() -> bool:
     return Path(program).stem == "fa-models"
 
 
-# A program gets the exports at once, since they register what `torch.load` and `torch.export.load` may need. The command
-# loads them at their first use, so that `fa-models --help` doesn't wait seconds for torch.
+# A program gets the exports at once, since they register what `torch.load` and `torch.export.load` may need. The
+# command loads them at their first use, so that `fa-models --help` doesn't wait seconds for torch.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
