@@ -138,7 +138,7 @@ class Engine:
             try:
                 self._is_stepping = True
                 while self._waiting and self._free:
-                    self._admit(self._waiting.popleft())
+                    self._admit(self._waiting[0])
                 self._decoder.advance(list(self._running))
                 served = [job.request for sequence, job in self._running.items() if sequence.logits is not None]
                 while ready := [sequence for sequence in self._running if sequence.logits is not None]:
@@ -169,7 +169,7 @@ class Engine:
         job.request.cached_tokens = self._decoder.reusable(sequence, prompt)
         if self._draft is not None:
             self._draft.start(sequence.slot, job.sampler.for_guesses(0, len(prompt)))
-        self._running[sequence] = job
+        self._running[sequence] = self._waiting.popleft()  # only now, so that a failure above loses no request
         self._free.remove(sequence)
 
     def _slot_for(self, prompt: list[int]) -> Sequence:

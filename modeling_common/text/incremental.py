@@ -14,23 +14,29 @@ from .vocabulary import join_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's spelling of what its vocabulary lacks
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_LETTER = "a"  # stands for the text of a run of byte tokens, so that new bytes don't join that run
 _LOOK_BACK = 4  # tokens. A character has at most four bytes, and a token at least one
 
 
 class IncrementalDecoder:
-    """The text of `context` and the pieces after it join to what one `decode` of all the ids gives."""
+    """The text of `context` and the pieces after it join to what one `decode` of all the ids gives.
 
-    def __init__(self, tokenizer: Any, context: Sequence[int] = (), skip_special_tokens: bool = False) -> None:
-        self._backend = tokenizer.backend_tokenizer
+    That means waiting for the end of a run of byte tokens, in which one bad byte spoils all the others. An `eager`
+    decoder gives each character as soon as it is whole, and so keeps those that come before a bad byte.
+    """
+
+    def __init__(
+        self, tokenizer: Any, context: Sequence[int] = (), skip_special_tokens: bool = False, eager: bool = False
+    ) -> None:
+        self._backend, self._is_eager = tokenizer.backend_tokenizer, eager
         added = self._backend.get_added_tokens_decoder() if skip_special_tokens else {}
         self._skipped = {index for index, token in added.items() if token.special}
         self._before = list(itertools.islice(self._tokens(reversed(context)), _LOOK_BACK))[::-1]
         self._waiting: list[str] = []
-        if run := _trailing_bytes(self._before):
-            # New bytes would join this run. So a letter stands for its text, and an unfinished character waits.
+        if run := _trailing_bytes(self._before):  # an unfinished character waits
             utf8 = codecs.getincrementaldecoder("utf-8")("replace")
             utf8.decode(run)
-            self._waiting, self._before = self._before[len(self._before) - len(utf8.getstate()[0]) :], ["a"]
+            self._waiting, self._before = self._before[len(self._before) - len(utf8.getstate()[0]) :], [_LETTER]
         # If new bytes don't turn it into a character, it stays the context's and is not new text.
         self._context_is_cut = self._text(self._before + self._waiting).endswith(_REPLACEMENT)
 
@@ -39,9 +45,11 @@ class IncrementalDecoder:
         pieces = []
         for token in self._tokens(ids):
             self._waiting.append(token)
-            # A run of byte tokens is decoded as a whole, and one bad byte spoils those before it: wait for its end.
             if not _BYTE_TOKEN.fullmatch(token):
                 pieces.append(self._advance(is_last=False))
+            elif self._is_eager and len(self._waiting) <= _LOOK_BACK and _is_utf8(_trailing_bytes(self._waiting)):
+                pieces.append(self._advance(is_last=True))
+                self._before = [_LETTER]
         return "".join(pieces)
 
     def finish(self) -> str:
@@ -71,6 +79,10 @@ def decode_after(tokenizer: Any, context: Sequence[int], ids: Iterable[int], ski
     """The text that `ids` add to that of `context`."""
     decoder = IncrementalDecoder(tokenizer, context, skip_special_tokens)
     return decoder.add(ids) + decoder.finish()
+
+
+def _is_utf8(content: bytes) -> bool:
+    return content.decode(errors="ignore").encode() == content
 
 
 def _trailing_bytes(tokens: list[str]) -> bytes:

@@ -1,5 +1,6 @@
 """One answer: from the tokens of an engine's request to text, logprobs and tool calls."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from .tool_calls import Call, Tools
 class Prompt(NamedTuple):
     ids: list[int]
     text: str | None = None  # if the client sent it as text
+    starts: Sequence[int] = ()  # where each token starts in that text
 
 
 class Scored(NamedTuple):
@@ -60,7 +62,8 @@ class Choice:
         self.index, self.prompt, self.settings, self.reading = index, prompt, settings, reading
         self.token_count, self.cached_tokens, self.is_finished = 0, 0, False
         context = () if reading.is_chat else prompt.ids
-        self._decoder = IncrementalDecoder(reading.tokenizer, context=context, skip_special_tokens=True)
+        # SentencePiece writes a newline as a byte token, and a stop string or a call's marker can't wait for the next.
+        self._decoder = IncrementalDecoder(reading.tokenizer, context, skip_special_tokens=True, eager=True)
         self._stops, self._characters, self._owes_echo = Splitter(reading.stop), 0, reading.echo
         self._calls = reading.tools.splitter() if reading.tools else Splitter([])
         self._markers = reading.tools.marker_tokens() if reading.tools else {}
@@ -95,16 +98,15 @@ class Choice:
         delta.finish_reason, self.is_finished = "tool_calls" if delta.calls and reason == "stop" else reason, True
 
     def _echo(self, request: Request) -> Delta:
-        tokenizer, (ids, text) = self.reading.tokenizer, self.prompt
-        delta, decoder = Delta(self.index), IncrementalDecoder(tokenizer, skip_special_tokens=False)
-        has_added_bos = text is not None and ids[0] == tokenizer.bos_token_id
-        for position, token in enumerate(ids):
-            if self.settings["prompt_logprobs"]:
-                scores = request.prompt_logprobs, request.prompt_top_logprobs
-                delta.scored.append(self._scored(token, *scores, position - 1))
-            delta.text += "" if position == 0 and has_added_bos else decoder.add([token])
-            self._characters = len(delta.text)
-        delta.text = delta.text + decoder.finish() if text is None else text
+        ids, text, starts = self.prompt
+        if text is None:
+            decoder = IncrementalDecoder(self.reading.tokenizer, eager=True)
+            pieces = [decoder.add([token]) for token in ids]
+            text, starts = "".join(pieces) + decoder.finish(), [0, *itertools.accumulate(map(len, pieces))]
+        delta, scores = Delta(self.index, text), (request.prompt_logprobs, request.prompt_top_logprobs)
+        for position, token in enumerate(ids if self.settings["prompt_logprobs"] else ()):
+            self._characters = starts[position]
+            delta.scored.append(self._scored(token, *scores, position - 1))
         self._characters, self._owes_echo = len(delta.text), False
         return delta
 

@@ -21,6 +21,9 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
+Item = TypeVar("Item")
+List = Annotated[list[Item], Field(fail_fast=True)]  # describing every fault of a long one would hold up the streams
+
 
 class Object(BaseModel):
     """A field that is null counts as one that was left out."""
@@ -63,9 +66,9 @@ class ToolCall(Object):
 class Message(Object):
     IGNORED = ("annotations", "parsed")  # clients send an answer back as they got it
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | None = None
+    content: List[TextPart] | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: List[ToolCall] = []
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
@@ -133,7 +136,7 @@ class Body(Object):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=limits.CHOICES)
-    stop: list[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]] = Field(
+    stop: List[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]] = Field(
         [], max_length=limits.STOP_STRINGS
     )
     seed: int | None = None
@@ -154,16 +157,16 @@ class Body(Object):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: List[Message] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: list[Tool] = Field([], max_length=limits.TOOLS)
+    tools: List[Tool] = Field([], max_length=limits.TOOLS)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = []
+    modalities: List[Literal["text"]] = []
 
     @field_validator("tool_choice", mode="before")
     @classmethod

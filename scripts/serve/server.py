@@ -1,5 +1,6 @@
 """The socket, the two threads, and how they stop."""
 
+import asyncio
 import socket
 import threading
 import time
@@ -33,7 +34,6 @@ class Server:
             access_log=False,  # a client may have put its key in the address
             lifespan="off",
             ws="none",
-            timeout_graceful_shutdown=int(grace) + LAST_WORDS,
         )
         self._http = uvicorn.Server(config)
 
@@ -46,7 +46,7 @@ class Server:
 
         def answer() -> None:
             try:
-                self._http.run([listener])
+                asyncio.run(self._serve(listener))
             finally:
                 self.worker.quit()
 
@@ -54,6 +54,16 @@ class Server:
         thread.start()
         self.worker.run()
         thread.join()
+
+    async def _serve(self, listener: socket.socket) -> None:
+        """uvicorn's own time limit can't be shortened by a second signal, and it ends in tracebacks."""
+        serving = asyncio.create_task(self._http.serve([listener]))
+        while not serving.done():
+            await asyncio.wait([serving], timeout=0.1)
+            if time.monotonic() > self.worker.deadline + LAST_WORDS:
+                for connection in list(self._http.server_state.connections):
+                    connection.transport.abort()
+        serving.result()
 
     def stop(self) -> None:
         """Takes no more requests, and gives the running ones the grace period. A second call ends that."""

@@ -1,5 +1,6 @@
 """From a request's fields to its choices: prompts, the engine's settings and constraints."""
 
+import itertools
 import time
 from typing import Any
 
@@ -61,7 +62,7 @@ class Service:
         }
         reading = Reading(self.tokenizer, self._vocabulary, body.stop, is_chat=False, echo=body.echo)
         for given in body.prompt:
-            prompt = Prompt(self.tokenizer.encode(given), given) if isinstance(given, str) else Prompt(given)
+            prompt = self._encoded(given) if isinstance(given, str) else Prompt(given)
             if not prompt.ids:
                 raise ApiError(400, "The prompt is empty.", "prompt")
             self._require_known(prompt.ids, "prompt")
@@ -79,6 +80,16 @@ class Service:
             settings |= {"do_sample": True, "top_k": max(body.top_k, 0)}
         seeds = [None if body.seed is None else (body.seed + i) % 2**63 for i in range(body.n)]
         return [Choice(first + i, prompt, settings | {"seed": seed}, reading) for i, seed in enumerate(seeds)]
+
+    def _encoded(self, text: str) -> Prompt:
+        """A client that renders a chat itself has written the BOS token already."""
+        bos = self.tokenizer.bos_token
+        has_bos = bool(bos) and text.startswith(str(bos))
+        encoded = self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True)
+        # A token's span may leave out the space in front of it. An added token has none, and stands after the last.
+        spans = itertools.pairwise([(0, 0), *encoded.offset_mapping])
+        starts = [min(start, last_end) if end else last_end for (_, last_end), (start, end) in spans]
+        return Prompt(encoded.input_ids, text, starts)
 
     def _chat_ids(self, body: ChatBody, shows_tools: bool) -> list[int]:
         shown = [tool.model_dump(exclude={"function": {"strict"}}) for tool in body.tools if shows_tools]

@@ -63,14 +63,21 @@ class ToolChat:
     def prepare(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json] | None]:
         """The messages and the tools for the chat template."""
         if self.format is not TAGGED_LIST:
-            return [_with_short_ids(message) for message in messages], tools or None
+            return self._with_known_roles([_with_short_ids(message) for message in messages]), tools or None
         plain = self._as_text(messages)
         if tools:
             instructions = INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
-            if self._takes_system and plain[0]["role"] != "system":
-                return [{"role": "system", "content": instructions}, *plain], None
-            plain[0] = plain[0] | {"content": f"{instructions}\n\n{plain[0]['content']}"}
-        return plain, None
+            has_system = plain[0]["role"] == "system"
+            plain = _after(instructions, plain) if has_system else [{"role": "system", "content": instructions}, *plain]
+        return self._with_known_roles(plain), None
+
+    def _with_known_roles(self, messages: list[Json]) -> list[Json]:
+        """Front ends send a system message whatever the model, and some templates refuse or drop it."""
+        while not self._takes_system and messages[0]["role"] == "system":
+            if len(messages) == 1 or messages[1]["role"] not in ("system", "user"):
+                return [messages[0] | {"role": "user"}, *messages[1:]]
+            messages = _after(messages[0]["content"], messages[1:])
+        return messages
 
     def _as_text(self, messages: list[Json]) -> list[Json]:
         plain, results = [], ""
@@ -86,6 +93,10 @@ class ToolChat:
             else:
                 plain.append(message)
         return plain
+
+
+def _after(text: str, messages: list[Json]) -> list[Json]:
+    return [messages[0] | {"content": f"{text}\n\n{messages[0]['content']}"}, *messages[1:]]
 
 
 def _rendered(tokenizer: AutoTokenizer, messages: list[Json], tools: list[Json] | None) -> str:

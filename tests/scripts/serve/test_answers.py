@@ -16,6 +16,7 @@ from tests.text import vocabularies
 from tests.text.test_constraints import SCHEMA
 
 from .servers import CONTEXT, NAME, running
+from .test_tools import MODELS, WEATHER
 
 HELLO = [user("hello world")]
 
@@ -86,14 +87,53 @@ def test_the_text_ends_before_a_stop_string(served, said, stop, text):
     assert whole.finish_reason == "stop" and not served.engine.is_busy
 
 
-def test_a_completion_keeps_its_first_space_and_a_chat_has_none(checkpoint, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(vocabularies.save(tmp_path, vocabularies.sentencepiece()))
+@pytest.fixture(scope="module")
+def sentencepiece(checkpoint, tmp_path_factory):
+    """A server whose tokenizer writes newlines and emoji as byte tokens, and calls as Mistral 7B does."""
+    backend, folder = vocabularies.sentencepiece(), tmp_path_factory.mktemp("sentencepiece")
+    backend.add_special_tokens(["[TOOL_CALLS]"])
+    tokenizer = AutoTokenizer.from_pretrained(vocabularies.save(folder, backend, chat_template=MODELS["mistral"][0]))
     config = transformers.AutoConfig.from_pretrained(checkpoint, vocab_size=len(tokenizer), eos_token_id=None)
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    with running(tmp_path, tokenizer) as served, served.saying("cat\nsat"):
-        assert texts(served.complete("the", max_tokens=20, echo=True)) == ["the cat\nsat"]
-        assert served.chat(HELLO, max_tokens=20).choices[0].message.content == "cat\nsat"
-        assert texts(served.complete("the", max_tokens=20, stop="\n")) == [" cat"]
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    with running(folder, tokenizer) as served:
+        yield served
+
+
+def test_a_completion_keeps_its_first_space_and_a_chat_has_none(sentencepiece):
+    with sentencepiece.saying("cat\nsat"):
+        assert texts(sentencepiece.complete("the", max_tokens=20, echo=True)) == ["the cat\nsat"]
+        ids = sentencepiece.tokenizer.encode("the", add_special_tokens=False)
+        assert texts(sentencepiece.complete([ids, [1]], max_tokens=20)) == [" cat\nsat", "cat\nsat"]
+        assert texts(sentencepiece.complete(ids, max_tokens=20, echo=True)) == ["the cat\nsat"]
+        assert sentencepiece.chat(HELLO, max_tokens=20).choices[0].message.content == "cat\nsat"
+
+
+def test_a_character_in_byte_tokens_counts_as_soon_as_it_is_whole(sentencepiece):
+    with sentencepiece.saying("cat\n\n\n🐈\nsat"):
+        stopped = sentencepiece.complete("the", max_tokens=20, stop="\n")
+        assert (texts(stopped), stopped.usage.completion_tokens) == ([" cat"], 2)
+        body = {"prompt": "the", "max_tokens": 9, "logprobs": 0, "stream": True}
+        chunks = [event["choices"][0] for event in sentencepiece.call("/v1/completions", body)[1]]
+    assert [chunk["text"] for chunk in chunks] == [" cat", "\n", "\n", "\n", "", "", "", "🐈", "\n"]
+    assert [chunk["logprobs"]["text_offset"][0] for chunk in chunks] == [0, 4, 5, 6, 7, 7, 7, 7, 8]
+    with sentencepiece.saying("🐈" + MODELS["mistral"][3]):
+        message = sentencepiece.chat(HELLO, tools=[WEATHER], max_tokens=99).choices[0].message
+    assert (message.content, len(message.tool_calls)) == ("🐈", 1)
+
+
+def test_an_answer_finishes_its_prompts_last_character_and_bad_bytes_are_replaced(sentencepiece, monkeypatch):
+    first, *rest = sentencepiece.tokenizer.convert_tokens_to_ids(["<0xC3>", "<0xA9>", "<0xFF>", "<0xC3>"])
+    monkeypatch.setattr(sentencepiece.engine, "script", rest)
+    assert texts(sentencepiece.complete([first], max_tokens=3)) == ["é\ufffd\ufffd"]
+
+
+def test_a_prompt_that_spells_its_bos_has_one_and_offsets_point_into_it(sentencepiece):
+    prompt = "<s>the\ncat</s>sat"
+    body = {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 0}
+    found = sentencepiece.call("/v1/completions", body)[1]["choices"][0]["logprobs"]
+    assert found["tokens"].count("<s>") == 1 and found["tokens"][-1] == " sat"
+    for token, offset in zip(found["tokens"], found["text_offset"], strict=True):
+        assert prompt[offset:].startswith(token.strip(" "))
 
 
 def test_sampling_settings_mean_what_they_mean_in_generate(served, checkpoint):

@@ -1,8 +1,10 @@
 import openai
+import pydantic
 import pytest
 
 from fa_models import AutoTokenizer
 from fa_models.scripts.serve import limits
+from fa_models.scripts.serve.protocol import ChatBody
 from tests.scripts.messages import user
 
 from .servers import CONTEXT, Client, running
@@ -92,6 +94,13 @@ def test_sizes_types_paths_and_models(served):
     with pytest.raises(openai.BadRequestError) as raised:
         served.complete([1] * CONTEXT)
     assert raised.value.code == "context_length_exceeded"
+
+
+def test_checking_a_list_stops_at_its_first_fault():
+    call = {"role": "assistant", "content": [1] * 9, "tool_calls": [1] * 9}
+    with pytest.raises(pydantic.ValidationError) as raised:
+        ChatBody.model_validate({"messages": [call] * 9, "tools": [1] * 9, "modalities": [1] * 9})
+    assert raised.value.error_count() == 4
 
 
 def test_the_key_and_a_model_with_no_chat_template(checkpoint):

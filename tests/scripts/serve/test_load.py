@@ -4,6 +4,7 @@ import itertools
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import openai
 import psutil
@@ -13,7 +14,7 @@ from fa_models.scripts.serve import limits
 from tests.scripts.messages import user
 from tests.text.test_constraints import SCHEMA
 
-from .servers import CONTEXT, command_running, result_of, running, wait_until
+from .servers import CONTEXT, PATIENCE, command_running, result_of, running, wait_until
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 LONG = {"prompt": "hello", "max_tokens": CONTEXT - 10, "temperature": 0}
@@ -97,6 +98,27 @@ def test_stopping_lets_answers_finish_for_the_grace_period(checkpoint, grace, st
             served.server.stop()
             wait_until(lambda: not served.server._http.servers[0].is_serving())
         assert result_of(connection)[0] == status
+
+
+def test_a_stalled_client_does_not_outlast_a_second_signal(checkpoint, capfd, monkeypatch):
+    monkeypatch.setattr("fa_models.scripts.serve.server.LAST_WORDS", 0)
+    with running(checkpoint, grace=2 * PATIENCE) as served:
+        stalled = served.send(COMPLETE, b"{", **{"Content-Length": "99"})
+        wait_until(lambda: served.server._http.server_state.tasks)
+        served.server.stop()
+        served.server.stop()
+        with pytest.raises(ConnectionError):
+            result_of(stalled)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_prefix_that_cannot_be_copied_does_not_end_the_server(served, expected, monkeypatch):
+    served.complete([7] * 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(served.engine._cache, "copy_slots", Mock(side_effect=MemoryError("out of memory")))
+        with pytest.raises(openai.InternalServerError, match="out of memory"):
+            served.complete([7] * 10)
+    assert served.complete("hello").choices[0].text == expected("hello")
 
 
 def mixed_request(generator):

@@ -11,7 +11,7 @@ from fa_models import AutoTokenizer
 from fa_models.scripts.serve import tool_formats
 from fa_models.scripts.serve.splitter import Splitter
 from tests import llama_cpp_source
-from tests.scripts.messages import user
+from tests.scripts.messages import system, user
 from tests.text import vocabularies
 from tests.text.test_constraints import SCHEMA
 
@@ -169,11 +169,20 @@ def test_a_call_and_its_result_go_back_into_the_chat(served):
     assert prompt.index('{"city": "Oslo"}') < prompt.index("4 degrees") and "call_from" not in prompt
 
 
-def test_a_template_with_no_system_role_gets_the_tools_in_the_first_message(checkpoint):
-    refusing = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + vocabularies.TEMPLATE
-    chat = tool_formats.ToolChat(AutoTokenizer.from_pretrained(checkpoint, chat_template=refusing))
-    (message,), tools = chat.prepare([user("hello")], [CLOCK])
-    assert tools is None and message["role"] == "user" and "clock" in message["content"]
+@pytest.mark.parametrize(
+    "chat_template",
+    [
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + vocabularies.TEMPLATE,
+        vocabularies.TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
+    ],
+)
+def test_a_template_with_no_system_role_gets_it_and_the_tools_in_the_first_message(checkpoint, chat_template):
+    chat = tool_formats.ToolChat(AutoTokenizer.from_pretrained(checkpoint, chat_template=chat_template))
+    later = [{"role": "assistant", "content": "a"}, user("b")]
+    assert chat.prepare([system("Be brief."), user("hello"), *later], [])[0] == [user("Be brief.\n\nhello"), *later]
+    for messages in ([user("hello")], [system("Be brief."), user("hello")]):
+        (message,), tools = chat.prepare(messages, [CLOCK])
+        assert tools is None and message["role"] == "user" and "clock" in message["content"]
 
 
 @pytest.mark.slow
@@ -196,6 +205,8 @@ def test_published_templates(checkpoint, name, form):
     call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     result = {"role": "tool", "tool_call_id": "call_1", "content": "4 degrees"}
     with running(checkpoint, tokenizer) as served:
+        served.chat([system("Be brief."), user("hello")], tools=[WEATHER])
+        assert "Be brief." in served.last_prompt()
         served.chat([user("hello"), {"role": "assistant", "tool_calls": [call]}, result], tools=[WEATHER, CLOCK])
         assert all(part in served.last_prompt() for part in ("Of a city", '{"city": "Oslo"}', "4 degrees"))
 
