@@ -23,7 +23,7 @@ class AnswerFile:
     def __init__(self, path: Path, file: FileIO) -> None:
         self.path, self.file = path, file
         self.answered: set[int] = set()  # the input's lines
-        self._kept_bytes = 0
+        self._kept_bytes, self._size = 0, os.fstat(file.fileno()).st_size
         self._lacks_newline = False
         self._settings: dict[int, Any] = {}  # by the line of this file, without repeats
 
@@ -85,6 +85,8 @@ class AnswerFile:
         """Writes the whole line, or none of it."""
         text = "\n" * self._lacks_newline + json.dumps({"line": number, **request, **outcome}, ensure_ascii=False)
         line = (text + "\n").encode(errors="backslashreplace")  # which is also JSON's way to write a lone surrogate
+        if not (self.path.exists() and _is_at(self.file, self.path) and self.path.stat().st_size == self._size):
+            raise OSError(f"Another program changed {self.path} during this run.")
         with naming_errors(self.path):
             self.file.truncate(self._kept_bytes)
             try:
@@ -94,7 +96,8 @@ class AnswerFile:
             except OSError:
                 self.file.truncate(self._kept_bytes)
                 raise
-        self._kept_bytes, self._lacks_newline = self._kept_bytes + len(line), False
+        self._size = self._kept_bytes = self._kept_bytes + len(line)
+        self._lacks_newline = False
         self.answered.add(number)
 
 

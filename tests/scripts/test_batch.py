@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -168,6 +169,30 @@ def test_a_second_run_is_refused_while_the_first_has_the_file(run, answers, reco
     monkeypatch.setattr(options, "load_model", run_again_meanwhile)
     assert run("--resume")[0] == 0 and read(answers) == records
     assert second[0] == 1 and "Another run is writing" in second[2]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: path.write_text(""),
+        lambda path: path.write_text(path.read_text() + "a note\n"),
+        lambda path: os.replace(shutil.copy(path, path.with_suffix(".new")), path),  # as an editor saves
+    ],
+    ids=["emptied", "added to", "replaced"],
+)
+def test_a_run_stops_if_another_program_changes_its_output(run, answers, monkeypatch, change):
+    answer_all, left = batch._answer_all, []
+
+    def change_after_one(*arguments):
+        yield next(results := answer_all(*arguments))
+        change(answers)
+        left.append(answers.read_bytes())
+        yield from results
+
+    monkeypatch.setattr(batch, "_answer_all", change_after_one)
+    answers.touch()
+    status, _, err = run()
+    assert status == 1 and "Another program changed" in err and [answers.read_bytes()] == left
 
 
 def test_a_full_disk_is_named_and_leaves_whole_lines(run, answers, records):
