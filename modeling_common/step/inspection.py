@@ -115,13 +115,18 @@ class ChangeDetector(MoveDetector):
         self._called = [function for kind in kinds for function in globals_called_by(kind)]
         editable = {id(x): x for x in (*inspection.tensors, *inspection.memory) if not x.is_inference()}
         self._editable = [*editable.values()]
-        self._values, self._edits = self._current(), [*map(torch_internals.edit_count, self._editable)]
+        self._modules = modules
+        self._values, self._edits = self._current(), self._edits_so_far()
 
     def _current(self) -> list[Any]:
-        return [*chain.from_iterable(self._filled), *(namespace.get(name) for namespace, name in self._called)]
+        called = (namespace.get(name) for namespace, name in self._called)
+        return [*chain.from_iterable(self._filled), *called, *map(type, self._modules)]
+
+    def _edits_so_far(self) -> list[Any]:
+        """Assigning a transposed view to `.data` is not counted as an edit, and keeps the address."""
+        return [*map(torch_internals.edit_count, self._editable), *map(Tensor.stride, self._tensors)]
 
     def has_changed(self) -> bool:
         values = self._current()
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        is_edited = [*map(torch_internals.edit_count, self._editable)] != self._edits
-        return not is_same or is_edited or any(self._empty) or super().has_changed()
+        return not is_same or self._edits_so_far() != self._edits or any(self._empty) or super().has_changed()

@@ -34,6 +34,16 @@ def replace_layer(model):
     nn.init.constant_(layer.weight, 0.01)
 
 
+def transpose(model):
+    weight = model.model.layers[1].self_attn.o_proj.weight
+    weight.data = weight.data.T  # the same address
+
+
+class Negated(Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
 CHANGES = {
     "share_memory": lambda model: model.share_memory(),
     "storage moved": free_and_refill,
@@ -41,7 +51,9 @@ CHANGES = {
     "data assigned": lambda model: setattr(down(model).weight, "data", -down(model).weight.data),
     "weight assigned": lambda model: setattr(down(model), "weight", nn.Parameter(down(model).weight * 3)),
     "edited in place": lambda model: down(model).weight.neg_(),
+    "transposed": transpose,
     "module replaced": replace_layer,
+    "class assigned": lambda model: setattr(down(model), "__class__", Negated),
     "hook added": lambda model: down(model).register_forward_hook(lambda _, __, output: -output),
     "attribute set": lambda model: setattr(model.model.norm, "eps", 10.0),
     "backend switched": lambda model: model.set_attn_implementation("eager"),
