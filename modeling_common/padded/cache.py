@@ -58,7 +58,7 @@ class StaticCache(ColumnRecord):
         super().__init__(trim_windows)
         self.max_batch_size, self.max_cache_len, self.claim = batch, max_cache_len, Claim()
         self.filled_by: int | None = None  # the identity of the model whose keys these are, when that is known
-        self._made_for = None if config is None else _describe(config)
+        self._made_for = None if config is None else self._describe(config)
         self._ignores_positions = False
 
     # ---- For callers ----
@@ -113,8 +113,8 @@ class StaticCache(ColumnRecord):
 
     def admit(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype, in_graph: bool) -> None:
         """Checks that the cache suits this model and batch, and allocates it if need be."""
-        if self._made_for is not None and self._made_for != _describe(config):
-            raise ValueError(f"The cache was built for another model: {self._made_for}, not {_describe(config)}.")
+        if self._made_for is not None and self._made_for != (given := self._describe(config)):
+            raise ValueError(f"The cache was built for another model: {self._made_for}, not {given}.")
         if self.is_allocated:
             own_device, own_dtype = self.last_hidden.device, self.last_hidden.dtype
         else:
@@ -193,6 +193,10 @@ class StaticCache(ColumnRecord):
         if self.is_torn:
             raise RuntimeError("The cache was interrupted in the middle of an update. It needs a reset().")
 
+    def _describe(self, config: ModelConfig) -> dict[str, Any]:
+        names = ("model_type", "num_hidden_layers", "hidden_size", "local_kv_heads", "head_dim")
+        return {name: getattr(config, name) for name in (*names, *(["layer_windows"] if self.trim_windows else []))}
+
     def _allocate(
         self, config: ModelConfig, batch: int, columns: int, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -225,7 +229,7 @@ class DynamicCache(StaticCache):
             self._allocate(self._config, len(self.lengths), size, self.last_hidden.device, self.last_hidden.dtype)
 
     def _make_room(self, config: ModelConfig, batch: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._config, self._made_for = config, _describe(config)
+        self._config, self._made_for = config, self._describe(config)
         if not self.is_allocated or batch > len(self.lengths):
             self._allocate(config, batch, self.max_cache_len, device, dtype)
 
@@ -236,8 +240,3 @@ def require_cache(cache: Any) -> StaticCache:
             f"past_key_values must be a StaticCache or DynamicCache from fa_models, not a {validation.kind_of(cache)}."
         )
     return cache
-
-
-def _describe(config: ModelConfig) -> dict[str, Any]:
-    names = ("model_type", "num_hidden_layers", "hidden_size", "local_kv_heads", "head_dim")
-    return {name: getattr(config, name) for name in names}

@@ -253,6 +253,15 @@ def test_a_layer_that_sees_more_than_its_config_says_is_never_trimmed():
         model(ids, cache=trimmed_cache(FLASH, model))
 
 
+@pytest.mark.parametrize("window", [2, 9, None])
+def test_a_trimmed_cache_refuses_a_model_with_other_windows_and_stays_usable(window):
+    model, cache = FLASH.load("mistral"), DynamicCache(trim_windows=True)
+    tiny.feed(model, cache, TOKENS[:20])
+    with pytest.raises(ValueError, match=r"built for another model.*windows"):
+        tiny.feed(FLASH.load("mistral", sliding_window=window), cache, [1] * 300)
+    FLASH.assert_close(tiny.feed(model, cache, TOKENS[20:]), tiny.reference("mistral", TOKENS)[20:])
+
+
 @pytest.fixture
 def fresh_compiler():
     torch._dynamo.reset()
