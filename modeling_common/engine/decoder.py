@@ -27,7 +27,7 @@ class Drafter(Protocol):
     def step(
         self,
         sequences: list[Sequence],
-        cache: CacheStorage,
+        theirs: "Decoder",
         has_room: Callable[[int], bool],
         check: Callable[[list[list[int]]], Tensor],
     ) -> None: ...
@@ -86,7 +86,7 @@ class Decoder:
         def has_room(count: int) -> bool:
             return all(self._has_room(sequence, feed.end + count) for sequence, feed in plan.items())
 
-        self.draft.step(list(plan), self.cache, has_room, partial(self._run, plan))
+        self.draft.step(list(plan), self, has_room, partial(self._run, plan))
 
     def _look_up(self, sequence: Sequence, feed: Feed) -> list[int]:
         guesses = sequence.lookup.guess(sequence.tokens) if sequence.lookup and _may_guess(sequence, feed) else []

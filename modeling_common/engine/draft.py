@@ -18,7 +18,7 @@ from ..storage.buffers import CacheStorage
 from ..support import validation
 from ..support.transfer import to_device
 from ..weights import memory_footprint
-from .decoder import Decoder
+from .decoder import Decoder, chunk_limits
 from .pacing import Pacer, Record
 from .sampling import Sampler
 from .sequence import Sequence
@@ -59,9 +59,16 @@ class Draft:
         if settings.num_beams > 1:
             validation.refuse("assistant_model with num_beams above 1", "beams are computed together already")
         require_standard_call(model, "Drafting with", "Pass the plain model")
+        try:
+            model.require_unchanged_windows()
+        except ValueError as error:
+            raise ValueError(f"The assistant_model can't draft. {error}") from None
         self.model: LanguageModel = model
-        self.target, self.lockstep = target, lockstep
+        self.target, self.settings, self.lockstep = target, settings, lockstep
         self.memory: Memory = model.keeper.take_draft(target.identity) or self._meet()
+        model.keeper.put_draft(target.identity, Memory(self.memory.pacer))  # an engine never closes, nor a failed call
+        if not self.memory.recordings.by_shape:
+            self.memory.pacer.recorded.clear()
         self.followers: dict[int, Follower] = {}
         self.stepper: Stepper | None = None
         stated = ((name, getattr(owner, name)) for owner in (model.generation_config, settings) for name in OF_A_DRAFT)
@@ -79,11 +86,10 @@ class Draft:
         self.followers[slot] = Follower(sampler)
 
     def close(self, keeps_cache: bool) -> None:
-        """Leaves the timings with the draft model, and its cache if the target's lives on too."""
+        """Leaves its cache with the draft model, if a graph needs it or the target's lives on too."""
         memory = self.memory
         if self.stepper is None or not self.stepper.runs_ahead:
             memory.recordings.drop()
-            memory.pacer.recorded.clear()
             if not keeps_cache:
                 memory.cache, memory.sequences = CacheStorage(), []
         self.model.keeper.put_draft(self.target.identity, memory)
@@ -91,14 +97,14 @@ class Draft:
     def step(
         self,
         sequences: list[Sequence],
-        cache: CacheStorage,
+        theirs: Decoder,
         has_room: Callable[[int], bool],
         check: Callable[[list[list[int]]], Tensor],
     ) -> None:
-        """Makes as many guesses for each sequence, and times `check`, the target's step with them on its `cache`."""
+        """Makes as many guesses for each sequence, and times `check`, the target's step with them."""
         counts = range(MOST_GUESSES, 0, -1)
         room = next((count for count in counts if has_room(count) and self._has_room(sequences, count)), 0)
-        guesses, pacer = self._guess(sequences, room, cache), self.memory.pacer
+        guesses, pacer = self._guess(sequences, room, theirs), self.memory.pacer
         start = perf_counter()
         logits = check(guesses)
         if self.fixed_count is None:
@@ -106,8 +112,8 @@ class Draft:
             pacer.times_for(sequences).add(len(guesses[0]), self._agreed(perf_counter() - start))
             pacer.recorded.add((len(sequences), len(guesses[0])))
 
-    def _guess(self, sequences: list[Sequence], room: int, cache: CacheStorage) -> list[list[int]]:
-        decoder, pacer = self._decoder_for(cache), self.memory.pacer
+    def _guess(self, sequences: list[Sequence], room: int, theirs: Decoder) -> list[list[int]]:
+        decoder, pacer = self._decoder_for(theirs), self.memory.pacer
         followers = [self.followers[sequence.slot] for sequence in sequences]
         records, own = [follower.record for follower in followers], [*map(self._catch_up, followers, sequences)]
         for record, sequence in zip(records, sequences, strict=True):
@@ -149,21 +155,25 @@ class Draft:
             for length in (len(sequence.tokens) for sequence in sequences)
         )
 
-    def _decoder_for(self, theirs: CacheStorage) -> Decoder:
-        """The draft's cache is made at the first guess, and grows with the target's."""
-        model, memory, size = self.model, self.memory, (len(theirs.last_hidden), theirs.capacity)
+    def _decoder_for(self, theirs: Decoder) -> Decoder:
+        """The draft's cache is made at the first decode step, and grows with the target's, between calls too."""
+        model, memory, size = self.model, self.memory, (len(theirs.cache.last_hidden), theirs.cache.capacity)
         held = (len(memory.sequences), memory.cache.capacity)
-        if self.stepper is None and not (held == size and memory.cache.suits(model.device, model.dtype)):
-            memory.cache, memory.sequences, held = CacheStorage(model.may_trim_windows()), [], (0, 0)
+        if self.stepper is None:
+            fits = 0 < held[0] <= size[0] and held[1] <= size[1] and memory.cache.suits(model.device, model.dtype)
+            if (trims := model.may_trim_windows()) != memory.cache.trim_windows or not fits:
+                memory.cache, memory.sequences, held = CacheStorage(trims), [], (0, 0)
         if held != size:
             memory.cache.allocate(model.config, *size, model.device, model.dtype)
             memory.sequences += map(Sequence, range(len(memory.sequences), size[0]))
         if self.stepper is None:
-            inspection = Inspection(model)
+            inspection, recordings = Inspection(model), None if self.settings.disable_compile else memory.recordings
             warn_once(model, inspection, stacklevel=2)
-            self.stepper = Stepper(model, memory.cache, inspection, memory.recordings)
+            self.stepper = Stepper(model, memory.cache, inspection, recordings)
             memory.recordings.is_audited = True  # a faulty recording could only spoil guesses
-        return Decoder(model, memory.cache, self.stepper, widest_catch_up=2)
+        chunk_size, budget = chunk_limits(model.device)
+        limits = min(chunk_size, theirs.chunk_size), min(budget, theirs.budget)
+        return Decoder(model, memory.cache, self.stepper, limits, widest_catch_up=2)
 
     def _catch_up(self, follower: Follower, theirs: Sequence) -> Sequence:
         """Takes back the wrong guesses. The last two tokens are fed, so that every round starts with the same step."""
@@ -173,6 +183,7 @@ class Draft:
         shared = agreed + sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         own.computed = max(0, min(own.computed, shared, len(theirs.tokens) - 2))
         own.tokens[agreed:], own.logits, follower.agreed = new, None, len(theirs.tokens)
+        own.chunk_size = theirs.chunk_size or self.settings.prefill_chunk_size
         return own
 
     def _known(self, token: int) -> int:

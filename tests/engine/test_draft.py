@@ -213,13 +213,52 @@ def test_both_models_steps_are_graphs_that_later_calls_reuse():
     assert graphs.captures == 3  # the target's step of four tokens, and the draft's of two and of one
 
 
-def test_a_chats_next_turn_is_all_that_the_draft_computes():
-    model, cache = load("llama"), StaticCache(load("llama").config, max_cache_len=64)
-    call = {"past_key_values": cache, "assistant_model": copy.deepcopy(model), "max_new_tokens": 9, **THREE}
-    first = model.generate(torch.tensor([tiny.tokens(30)]), **call)
+def test_disable_compile_turns_off_the_drafts_replay_too():
+    model = load("llama")
+    with watching.tape_replays() as replays:
+        model.generate(PROMPT, max_new_tokens=13, assistant_model=load("llama"), disable_compile=True, **THREE)
+    assert not replays.called
+
+
+@pytest.mark.parametrize("way", ["generate", "through forward", "request", "engine"])
+def test_the_draft_reads_a_prompt_in_chunks_of_prefill_chunk_size(way):
+    model, draft, prompt, chunks = load("llama"), load("llama"), tiny.tokens(20), {"prefill_chunk_size": 7}
+    draft.generation_config.update(**THREE)
+    if way == "through forward":
+        model.register_forward_hook(lambda *_: None)
+    with watching.steps(draft) as steps:
+        if way == "engine":
+            engine = Engine(model, 1, 32, assistant_model=draft, **chunks)
+            engine.add(prompt, max_new_tokens=3)
+            while engine.is_busy:
+                engine.step()
+        elif way == "request":
+            model.generate_batch([prompt], max_new_tokens=3, assistant_model=draft, **chunks)
+        else:
+            model.generate(torch.tensor([prompt]), max_new_tokens=3, assistant_model=draft, **chunks)
+    assert steps == [{0: 7}] * 3
+
+
+def test_what_was_learnt_about_a_draft_outlasts_an_engine_and_an_error():
+    model = load("llama")
+    call = {"max_new_tokens": 3, "assistant_model": load("llama")}
+    with mock.patch.object(drafting, "Pacer", side_effect=Pacer) as pacers:
+        model.generate_batch(ROWS, **call)
+        with pytest.raises(ZeroDivisionError):
+            model.generate(PROMPT, logits_processor=[lambda *_: 1 / 0], **call)
+        model.generate(PROMPT, **call)
+    assert pacers.call_count == 1
+
+
+@pytest.mark.parametrize("length", [30, 245])  # the second turn then makes the cache grow
+def test_a_chats_next_turn_is_all_that_the_draft_computes(length):
+    model = load("llama")
+    call = {"past_key_values": DynamicCache(), "assistant_model": copy.deepcopy(model), "max_new_tokens": 9, **THREE}
+    first = model.generate(torch.tensor([tiny.tokens(length)]), **call)
     with watching.steps(call["assistant_model"]) as steps:
-        model.generate(torch.cat((first, PROMPT), dim=1), **call)
+        widths = target_steps(model, input_ids=torch.cat((first, PROMPT), dim=1), **call)[1]
     assert steps[0] == {0: 9}  # the last two of the answer, the new six, and the target's first
+    assert widths == [4, 4]  # the keys that it kept are right
 
 
 def test_the_draft_stops_at_a_guess_that_it_doubts():
@@ -299,3 +338,10 @@ def test_what_a_draft_cannot_do_is_refused_by_name():
     draft.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match=r"Drafting with .* a hook on the model itself"):
         model.generate(PROMPT, assistant_model=draft)
+
+
+def test_a_draft_whose_config_no_longer_describes_it_is_refused_before_any_step():
+    model, draft = load("llama"), load("mistral")
+    draft.config.sliding_window = 2
+    with pytest.raises(ValueError, match=r"assistant_model.*changed after the model was built"):
+        Engine(model, assistant_model=draft)
