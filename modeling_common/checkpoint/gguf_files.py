@@ -1,16 +1,14 @@
 """The tensors of a GGUF file, with the names and the values that they had before llama.cpp's converter."""
 
 import re
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from ..files import gguf_config
-from ..files.gguf_file import FLOATS, GgufFile, GgufTensor
-from ..weights import FORMATS, Format
+from ..files.file_tensor import FLOATS
+from ..files.gguf_file import GgufFile
+from ..weights import FORMATS
 from .stored import Stored
 
 MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -45,7 +43,7 @@ def list_tensors(file: GgufFile) -> dict[str, Stored]:
     architecture = config["model_type"]
     layer_modules = LAYER_MODULES | OWN_LAYER_MODULES.get(architecture, {})
     formats = {name.upper(): format for name, format in FORMATS.items()}
-    stored = {}
+    stored: dict[str, Stored] = {}
     for key, tensor in file.tensors.items():
         if key in IN_THE_CONFIG:
             continue
@@ -55,11 +53,8 @@ def list_tensors(file: GgufFile) -> dict[str, Stored]:
         if is_interleaved and (config["head_dim"] % 2 or tensor.shape[0] % config["head_dim"]):
             raise ValueError(f"In {tensor.path}, {key} is not made of heads of {config['head_dim']} paired rows.")
         has_one_added = architecture == "gemma2" and name.endswith("norm.weight")
-        view = _View(tensor, format, config["head_dim"] if is_interleaved else None, has_one_added)
-        is_expanded = format is None and tensor.kind not in FLOATS
-        stored[name] = Stored(
-            tensor.shape, tensor.kind, partial(nullcontext, view), format, tensor.nbytes * is_expanded
-        )
+        interleaved_head_dim = config["head_dim"] if is_interleaved else None
+        stored[name] = _Converted(tensor, tensor.shape, format, interleaved_head_dim, has_one_added)
     return stored
 
 
@@ -71,23 +66,22 @@ def _model_name(key: str, layer_modules: dict[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class _View:
-    """Reads the rows that it is indexed with, and undoes what the converter did to them."""
+class _Converted(Stored):
+    """Undoes what the converter did to the rows."""
 
-    tensor: GgufTensor
-    format: Format | None
     # llama.cpp's rope for Llama turns neighbouring dimensions together, so the converter interleaves a head's halves.
-    interleaved_head_dim: int | None
-    has_one_added: bool  # a Gemma-2 norm scales by 1 + weight, and the file holds that sum
+    interleaved_head_dim: int | None = None
+    has_one_added: bool = False  # a Gemma-2 norm scales by 1 + weight, and the file holds that sum
 
-    def __getitem__(self, index: Any) -> Tensor:
-        if not isinstance(index, slice):
-            return self[:][index]
-        start, stop, _ = index.indices(self.tensor.shape[0])
+    @property
+    def expanded_from_bytes(self) -> int:
+        return self.tensor.nbytes if self.format is None and self.kind not in FLOATS else 0
+
+    def read_rows(self, first: int, stop: int) -> Tensor:
         head_dim = self.interleaved_head_dim or 1
-        first, last = start - start % head_dim, stop + -stop % head_dim  # whole heads
-        rows = self.tensor.read_floats(first, last) if self.format is None else self.tensor.read_bytes(first, last)
+        start = first - first % head_dim
+        rows = super().read_rows(start, stop + -stop % head_dim)  # whole heads
         if self.interleaved_head_dim:
             rows = rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-        rows = rows[start - first : stop - first]
+        rows = rows[first - start : stop - start]
         return rows.float() - 1 if self.has_one_added else rows

@@ -11,7 +11,7 @@ from ..backends.selection import choose_backend
 from ..config import ModelConfig, config_in
 from ..engine.settings import GenerationConfig
 from ..files.adapter import model_and_adapter
-from ..files.gguf_file import FLOATS
+from ..files.file_tensor import FLOATS
 from ..files.source import Source
 from ..files.vocabulary import Origin
 from ..layers import Embedding, Linear

@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 from torch import nn
 
-from ..files.gguf_file import FLOATS
+from ..files.file_tensor import FLOATS
 from ..layers import Embedding, Linear
 from ..weights import FORMATS, Format
 from .stored import Stored

@@ -1,15 +1,17 @@
 """The tensors of a checkpoint's safetensors files."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load
 from torch import Tensor
 
+from ..files.file_tensor import FileTensor
 from ..files.gguf_file import refuse_lfs_pointer
 from ..files.source import Source
 from ..weights import FORMATS
@@ -22,51 +24,56 @@ STRAY = re.compile(r"rotary_emb\.inv_freq$")  # Llama-2-era files saved these bu
 def list_tensors(source: Source) -> dict[str, Stored]:
     """By the model's names for them. It reads only the files' headers."""
     stored: dict[str, Stored] = {}
-    paths: dict[str, Path] = {}
     for path in find_files(source):
-        with _open(path) as file:
-            formats = file.metadata() or {}
-            for key in file.keys():  # noqa: SIM118  (not a dictionary)
-                name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
-                if name in stored:
-                    raise ValueError(f"The tensor {name} is stored twice, in {paths[name]} and {path}.")
-                if not STRAY.search(key):
-                    stored[name], paths[name] = _describe(path, key, file.get_slice(key), formats.get(key)), path
+        for key, tensor in _read_header(path).items():
+            name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+            if name in stored:
+                raise ValueError(f"The tensor {name} is stored twice, in {stored[name].tensor.path} and {path}.")
+            if not STRAY.search(key):
+                stored[name] = tensor
     return stored
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Copies of all of them, which don't depend on the file afterwards."""
-    with _open(path) as file:
-        return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118  (not a dictionary)
+    with _naming_damage(path):
+        return load(path.read_bytes())
 
 
-def _describe(path: Path, key: str, view: Any, format_name: str | None) -> Stored:
+def _read_header(path: Path) -> dict[str, Stored]:
+    with _naming_damage(path), safe_open(path, framework="pt") as checked:  # which doesn't tell where a tensor lies
+        formats = checked.metadata() or {}
+    with path.open("rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    entries.pop("__metadata__", None)
+    stored = {}
+    for key, entry in sorted(entries.items()):
+        start, end = entry["data_offsets"]
+        tensor = FileTensor(path, key, tuple(entry["shape"]) or (1,), entry["dtype"], data_start + start, end - start)
+        is_blocks = tensor.kind == "U8" and key in formats
+        stored[key] = _as_blocks(tensor, formats[key]) if is_blocks else Stored(tensor, tuple(entry["shape"]))
+    return stored
+
+
+def _as_blocks(tensor: FileTensor, format_name: str) -> Stored:
     """A quantised matrix is stored as bytes, and the file's metadata names its format under the matrix's own key."""
-    shape, kind, open_view = tuple(view.get_shape()), view.get_dtype(), partial(_open_view, path, key)
-    if kind != "U8" or format_name is None:
-        return Stored(shape, kind, open_view)
+    path, key, shape = tensor.path, tensor.name, tensor.shape
     if (format := FORMATS.get(format_name)) is None:
         raise ValueError(f"{path} stores {key} in the unknown format {format_name!r}. Upgrade this library.")
     if len(shape) != 2 or shape[1] % format.block_bytes:
         raise ValueError(f"{path} is damaged: {key} has the shape {shape}, which is not rows of {format.name} blocks.")
-    return Stored((shape[0], shape[1] // format.block_bytes * format.block_size), format.name, open_view, format)
+    return Stored(
+        replace(tensor, kind=format.name), (shape[0], shape[1] // format.block_bytes * format.block_size), format
+    )
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _naming_damage(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
+        yield
     except SafetensorError as error:
         refuse_lfs_pointer(path)
         raise ValueError(f"{path} is truncated or damaged ({error}). Download it again.") from error
-
-
-@contextmanager
-def _open_view(path: Path, key: str) -> Iterator[Any]:
-    with _open(path) as file:
-        yield file.get_slice(key)
 
 
 def find_files(source: Source) -> list[Path]:

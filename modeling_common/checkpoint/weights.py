@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..files.gguf_file import FLOATS
+from ..files.file_tensor import FLOATS
 from ..files.source import Source
 from ..step.model import EMBEDDING, HEAD, LanguageModel
 from ..support import aliases
@@ -20,7 +20,7 @@ from . import gguf_files, safetensors_files
 from .stored import Stored
 
 QUANTIZING_COPIES = 8  # quantising makes about this many float copies of a piece, so its pieces are smaller
-ReadShare = Callable[[str, Any], Tensor]  # from a tensor's name and its view, the part that this process holds
+ReadShare = Callable[[str, Any], Tensor]  # from a tensor and its name, the part that this process holds
 
 
 def list_tensors(source: Source) -> dict[str, Stored]:
@@ -69,8 +69,8 @@ def read_weights(
 ) -> None:
     """Copies each tensor out of its file, so that the model doesn't depend on the file afterwards.
 
-    Those in `formats` are held quantised. A file is open for one tensor at a time, and the largest go first, while
-    the others' memory is still untouched. So the peak is hardly more than the weights.
+    Those in `formats` are held quantised. The largest go first, while the others' memory is still untouched.
+    So the peak is hardly more than the weights.
     """
     shapes = {name: torch.Size(tensor.shape) for name, tensor in stored.items() if name not in formats}
     if read_share:
@@ -81,11 +81,10 @@ def read_weights(
 
     for name in sorted(stored, key=lambda name: -math.prod(stored[name].shape)):
         weight = empties.pop(name)
-        with stored[name].open() as view:
-            if read_share:
-                weight.copy_(read_share(name, view))
-            else:
-                _fill(weight, view, are_blocks=stored[name].format is not None)
+        if read_share:
+            weight.copy_(read_share(name, stored[name]))
+        else:
+            _fill(weight, stored[name])
         if name in (EMBEDDING, HEAD) and model.config.tie_word_embeddings and not _other_table(model, name).is_meta:
             if _are_equal(weight, _other_table(model, name)):
                 model.lm_head.weight = model.model.embed_tokens.weight = _other_table(model, name)
@@ -100,17 +99,17 @@ def read_weights(
     model.tie_weights()
 
 
-def _fill(weight: Tensor, view: Any, are_blocks: bool) -> None:
+def _fill(weight: Tensor, stored: Stored) -> None:
     """A few rows at a time, so that a matrix is never whole in a wider type than the model keeps it in."""
     if weight.dim() < 2:
-        weight.copy_(view[...])
+        weight.copy_(stored[...])
         return
-    is_quantizing = isinstance(weight, QuantizedWeight) and not are_blocks
+    is_quantizing = isinstance(weight, QuantizedWeight) and stored.format is None
     for rows in pieces(len(weight), math.prod(weight.shape[1:]) * (QUANTIZING_COPIES if is_quantizing else 1)):
         if not isinstance(weight, QuantizedWeight):
-            weight[rows] = view[rows]
+            weight[rows] = stored[rows]
         else:
-            weight.fill(weight.format.to_blocks(view[rows]) if is_quantizing else view[rows], rows.start)
+            weight.fill(weight.format.to_blocks(stored[rows]) if is_quantizing else stored[rows], rows.start)
 
 
 def _other_table(model: LanguageModel, name: str) -> nn.Parameter:

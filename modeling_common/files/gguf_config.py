@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..support import validation
-from .gguf_file import FLOATS, REQUIRED, GgufFile, Strings
+from .file_tensor import FLOATS
+from .gguf_file import REQUIRED, GgufFile, Strings
 
 # llama.cpp's converter changes some architectures' weights and leaves no sign of it in the file. These are the
 # architectures whose changes are known. qwen3 has none, and loads once a model class is registered for it.

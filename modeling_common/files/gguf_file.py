@@ -10,7 +10,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO, NoReturn
@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .file_tensor import FLOATS, FileTensor
+
 MAGIC, VERSIONS = b"GGUF", (2, 3)
 LFS_POINTER = b"version https://git-lfs"
 PART_NAME = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
@@ -26,7 +28,6 @@ STRING, ARRAY = 8, 9  # the types of value that are not numbers
 NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
 LENGTH = struct.Struct("<Q")
 MAX_DIMENSIONS = 4
-FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 REQUIRED: Any = object()
 
 
@@ -47,31 +48,13 @@ def is_gguf(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-@dataclass(frozen=True)
-class GgufTensor:
-    path: Path
-    name: str
-    shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
-    kind: str  # such as "F32" or "Q4_K"
-    start: int
-    nbytes: int
-
-    def read_bytes(self, first: int, stop: int) -> Tensor:
-        """Some rows, as uint8 (rows, row bytes). They are read, because mapped pages would count as our memory."""
-        row_bytes = self.nbytes // self.shape[0]
-        data = np.fromfile(self.path, np.uint8, (stop - first) * row_bytes, offset=self.start + first * row_bytes)
-        return torch.from_numpy(data).view(stop - first, row_bytes)
-
-    def read_floats(self, first: int, stop: int) -> Tensor:
-        """The values that some rows stand for."""
-        if len(self.shape) == 1:  # a vector is stored as one row
-            return replace(self, shape=(1, *self.shape)).read_floats(0, 1)[0, first:stop]
-        data, shape = self.read_bytes(first, stop), (stop - first, *self.shape[1:])
+class GgufTensor(FileTensor):
+    def expand(self, rows: Tensor) -> Tensor:
         if self.kind in FLOATS:
-            return data.view(FLOATS[self.kind]).view(shape)
+            return super().expand(rows)
         gguf = gguf_package()
         try:
-            return torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[self.kind])).view(shape)
+            return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[self.kind]))
         except NotImplementedError as error:
             raise ValueError(
                 f"{self.path} stores {self.name} as {self.kind}, which the gguf package can't expand. "

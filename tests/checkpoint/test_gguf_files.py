@@ -151,9 +151,8 @@ def test_a_process_reads_its_share_of_an_unquantised_file(path):
     stored = list_tensors(Source(write(path, original("llama"))))
     for name in ("model.layers.0.self_attn.q_proj.weight", "model.norm.weight"):
         expected = original("llama").get_parameter(name)
-        with stored[name].open() as view:
-            for index in (..., slice(5, 37), (..., slice(32, 64))):
-                assert torch.equal(view[index], expected[index])
+        for index in (..., slice(5, 37), (..., slice(32, 64))):
+            assert torch.equal(stored[name][index], expected[index])
 
 
 def test_the_ways_to_name_a_file(tmp_path, monkeypatch):

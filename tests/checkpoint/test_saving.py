@@ -130,3 +130,15 @@ def test_a_load_is_refused_if_another_program_changes_its_files(folder, monkeypa
     monkeypatch.setattr(weights, "_fill", save_meanwhile)
     with pytest.raises(OSError, match=f"{SINGLE} changed while it was being read"):
         load(folder)
+
+
+def test_a_load_is_refused_if_another_program_rewrites_a_file_in_place(folder, monkeypatch):
+    fill = weights._fill
+
+    def start_copying_over_it(*arguments, **options):
+        os.truncate(folder / SINGLE, 0)  # as `cp` does first. Reading a mapped page would kill the process
+        fill(*arguments, **options)
+
+    monkeypatch.setattr(weights, "_fill", start_copying_over_it)
+    with pytest.raises(OSError, match=f"{SINGLE} changed while it was being read"):
+        load(folder)
