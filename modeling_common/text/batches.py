@@ -14,8 +14,14 @@ class BatchEncoding(dict[str, Any]):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
-            raise AttributeError(name)
+            raise AttributeError(
+                f"The encoding has no {name}, only {', '.join(self)}. "
+                "To match tokens with characters, pass return_offsets_mapping=True."
+            )
         return self[name]
+
+    def copy(self) -> "BatchEncoding":
+        return BatchEncoding(self)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "BatchEncoding":
         """Moves the tensors, in place."""

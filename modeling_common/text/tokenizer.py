@@ -34,6 +34,7 @@ _LOAD_OPTIONS = (
     *(*SPECIAL_TOKENS, *_SETTINGS, "extra_special_tokens", "additional_special_tokens", "chat_template"),
     *("add_bos_token", "add_eos_token", "legacy", "add_prefix_space", "fix_mistral_regex"),
 )
+_REMOVABLE = (*SPECIAL_TOKENS, "chat_template", "response_template", "chat_control_tokens")  # by passing None
 _IDLE_OPTIONS = ("use_fast", "from_slow", "use_default_system_prompt", "verbose")  # transformers 5 ignores them too
 _SPACE_TO_CLEAN = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)|(?: (') )")
 
@@ -68,7 +69,7 @@ class AutoTokenizer(Vocabulary):
         source = Source.from_options(name_or_path, options)
         if unknown := [name for name in options if name not in (*_LOAD_OPTIONS, *_IDLE_OPTIONS)]:
             raise TypeError(f"AutoTokenizer doesn't support {', '.join(unknown)}. It takes {', '.join(_LOAD_OPTIONS)}.")
-        overrides = {name: value for name, value in options.items() if value is not None}
+        overrides = {name: value for name, value in options.items() if value is not None or name in _REMOVABLE}
         return cls(*read_tokenizer(source, overrides), source.name)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -204,7 +205,7 @@ class AutoTokenizer(Vocabulary):
 
         `clean_up_tokenization_spaces` is for WordPiece vocabularies. As in transformers, BPE ones ignore it.
         """
-        ids = plain(token_ids)
+        ids = plain(token_ids["input_ids"] if isinstance(token_ids, Mapping) else token_ids)
         ids = [ids] if isinstance(ids, int) else list(ids)
         if ids and isinstance(plain(ids[0]), list | tuple):
             return self.batch_decode(ids, skip_special_tokens, clean_up_tokenization_spaces)

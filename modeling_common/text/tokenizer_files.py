@@ -40,6 +40,7 @@ def read_tokenizer(source: Source, overrides: dict[str, Any]) -> tuple[tokenizer
     with source.held():
         gguf = source.gguf
         backend, settings = read_gguf_tokenizer(gguf, overrides) if gguf else _read_files(source, overrides)
+    settings = (settings.get("model_specific_special_tokens") or {}) | settings
     extra = settings.get("extra_special_tokens") or []
     if isinstance(extra, dict):  # tokens with roles of their own
         settings, extra = settings | extra, []
@@ -65,8 +66,11 @@ def _read_files(source: Source, overrides: dict[str, Any]) -> tuple[tokenizers.T
         settings["added_tokens_decoder"] |= {token["id"]: token for token in spec.get("added_tokens", [])}
     settings["chat_template"] = _read_templates(source, settings.get("chat_template"))
     settings.setdefault("model_max_length", settings.get("max_len"))
-    if model_file is None:  # tokenizer.json decides, as in transformers 5
-        settings |= {"add_bos_token": None, "add_eos_token": None}
+    if settings["model_max_length"] == -1:  # some writers' way to state none
+        del settings["model_max_length"]
+    for role in ("bos_token", "eos_token"):  # as in transformers 5, tokenizer.json decides, and a null is not added
+        if model_file is None or (settings | overrides).get(role, "") is None:
+            settings[f"add_{role}"] = None
     settings |= overrides
 
     tokenizer_class = _sentencepiece_class(source, spec, settings)

@@ -58,9 +58,17 @@ class Vocabulary:
             return self._id_of(name.removesuffix("_id"))
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Checked here, since an id in place of a token would be printed by a template, and saved as a new token.
+        if name == "extra_special_tokens":
+            value = [] if value is None else [_text_of(name, token) for token in _require_list(name, value)]
+        elif value is not None and name in vars(self).get("_roles", ()):
+            value = _text_of(name, value)
+        super().__setattr__(name, value)
+
     def _id_of(self, role: str) -> int | None:
         token = getattr(self, role)
-        index = None if token is None else self.backend_tokenizer.token_to_id(_text_of(role, token))
+        index = None if token is None else self.backend_tokenizer.token_to_id(token)
         if token is not None and index is None:
             raise ValueError(f"{role} is {token!r}, which is not in the vocabulary. Add it with add_special_tokens.")
         return index
@@ -104,7 +112,7 @@ class Vocabulary:
         kept = [] if replace_extra_special_tokens and replace_additional_special_tokens else self.extra_special_tokens
         for name, group in groups.items():
             if name not in _EXTRA:
-                setattr(self, name, str(group[0]))
+                setattr(self, name, group[0])
             elif group:
                 self.extra_special_tokens = kept = list(dict.fromkeys([*kept, *map(str, group)]))
         return count
@@ -153,7 +161,7 @@ class Vocabulary:
 
     @property
     def special_tokens_map(self) -> dict[str, Any]:
-        return {role: str(token) for role in self._roles if (token := getattr(self, role)) is not None}
+        return {role: token for role in self._roles if (token := getattr(self, role)) is not None}
 
     @property
     def all_special_tokens(self) -> list[str]:

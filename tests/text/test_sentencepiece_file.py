@@ -39,6 +39,7 @@ def folder_with(folder, content, **settings):
     ("training", "settings"),
     [
         ({}, LLAMA | {"add_bos_token": True}),
+        ({}, LLAMA | {"add_bos_token": True, "bos_token": None}),
         ({"user_defined_symbols": ["<new>"]}, LLAMA | {"legacy": True, "add_eos_token": True}),
         ({"control_symbols": ["<|end|>"], "user_defined_symbols": ["<new>"]}, LLAMA | {"model_type": "mistral"}),
         (

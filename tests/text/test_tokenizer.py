@@ -55,6 +55,8 @@ LAYOUTS = {
     "gemma-2": (gemma, {"tokenizer_class": "GemmaTokenizer", "model_type": "gemma2"}),
     "special tokens as objects": (byte_level, {"pad_token": {"__type": "AddedToken", "content": "<new>"}}),
     "extra special tokens": (byte_level, {"additional_special_tokens": ["<|end|>"]}),
+    "tokens with roles of their own": (byte_level, {"model_specific_special_tokens": {"eot_token": "<|end|>"}}),
+    "a length that means none": (byte_level, {"model_max_length": -1}),
     "special_tokens_map.json": (sentencepiece, LLAMA | {"files": OLD_FILES}),
     "stale special_tokens_map.json": (
         sentencepiece,

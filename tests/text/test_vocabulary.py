@@ -149,3 +149,26 @@ def test_fix_mistral_regex_is_transformers(tmp_path):
 def test_bad_input_is_named(folder, call, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         call(AutoTokenizer.from_pretrained(folder))
+
+
+def test_none_as_a_keyword_removes_what_the_checkpoint_names(folder):
+    for tokenizer in both(folder, pad_token=None, chat_template=None, padding_side="right"):
+        assert (tokenizer.pad_token, tokenizer.chat_template) == (None, None)
+    assert AutoTokenizer.from_pretrained(folder, padding_side=None).padding_side == both(folder)[1].padding_side
+
+
+def test_a_role_is_checked_when_it_is_assigned(folder):
+    for tokenizer in both(folder):
+        tokenizer.pad_token, tokenizer.extra_special_tokens = AddedToken("<s>"), None
+        assert tokenizer.pad_token == "<s>" and tokenizer.all_special_tokens[0] == "<s>"
+        with pytest.raises((TypeError, ValueError), match="pad_token"):
+            tokenizer.pad_token = tokenizer.eos_token_id
+        with pytest.raises((TypeError, ValueError), match="extra_special_tokens"):
+            tokenizer.extra_special_tokens = "<a>"
+
+
+def test_an_encoding_is_copied_and_decoded_as_by_transformers(folder):
+    ours, theirs = ((t.decode(t(TEXTS[0])), t(TEXTS[0]).copy().input_ids) for t in both(folder))
+    assert ours == theirs
+    with pytest.raises(AttributeError, match=r"char_to_token.*return_offsets_mapping"):
+        both(folder)[0]("a").char_to_token(0)
