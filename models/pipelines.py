@@ -15,6 +15,7 @@ from .modeling_common.text.tokenizer import AutoTokenizer
 
 _PLACEMENT = ("device", "device_map", "dtype", "torch_dtype")
 _LOAD_OPTIONS = (*_PLACEMENT, "gguf_file", "quantize", "trust_remote_code", *HUB_OPTIONS)
+_ON_BY_DEFAULT = ("return_full_text", "add_special_tokens", "skip_special_tokens")  # None leaves them on
 _DEFAULT_NEW_TOKENS = 256
 _DEFAULT_TEMPERATURE = 0.7
 
@@ -42,11 +43,15 @@ def pipeline(
     if isinstance(model, str | os.PathLike):
         placement = {} if loading.keys() & {"device", "device_map"} else {"device_map": "auto"}
         model = AutoModelForCausalLM.from_pretrained(model, **placement, **loading)
+        if tokenizer is None:  # an adapter's revision or subfolder may not be its tokenizer's
+            hub = {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
     elif unused := sorted(loading.keys() - {"device", "trust_remote_code", *hub}):
         raise ValueError(f"The model is already loaded. Pass {', '.join(unused)} to from_pretrained instead.")
     elif "device" in loading:
         model.to(loading["device"])
-    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+    if tokenizer is None and (origin := getattr(model, "origin", None)):
+        tokenizer = AutoTokenizer.from_pretrained(origin.location, **origin.options | hub)
+    elif tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         name = tokenizer or model.name_or_path
         if not name:
             raise ValueError("pipeline needs tokenizer=, since the model was not loaded from a checkpoint.")
@@ -70,7 +75,9 @@ class TextGenerationPipeline:
 
     def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
         """Keywords that are not those of `_complete` go to `generate`."""
-        options = self.options | options
+        stated = config.to_dict() if (config := options.get("generation_config")) else {}
+        options = {name: value for name, value in self.options.items() if name not in stated} | options
+        options = {name: value for name, value in options.items() if value is not None or name not in _ON_BY_DEFAULT}
         batch_size = options.pop("batch_size", None) or 1
         validation.require_int("batch_size", batch_size, 1)
         if not isinstance(text_inputs, Iterable) or isinstance(text_inputs, Mapping):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..files.source import ADAPTER_FILE, Source
+from ..files.vocabulary import Origin
 from ..step.model import EMBEDDING, HEAD, LanguageModel
 from ..support import validation
 from ..training.vocabulary import note_vocabulary
@@ -42,7 +43,7 @@ def load_adapter(model: LanguageModel, source: Source) -> None:
         settings = _read_settings(source)
         if (path := source.find(WEIGHTS_FILE)) is None:
             raise FileNotFoundError(f"{source.name} has no {WEIGHTS_FILE}. Pickled .bin adapters are never read.")
-        tensors = read_tensors(path)
+        tensors, has_tokenizer = read_tensors(path), source.find("tokenizer_config.json")
     originals, layers = {}, defaultdict[str, dict[str, Tensor]](dict)
     modules = dict(model.named_modules())
     for key, tensor in tensors.items():
@@ -64,6 +65,8 @@ def load_adapter(model: LanguageModel, source: Source) -> None:
         lora.to(model.dtype).attach_to(modules[name])
     model.config.tie_word_embeddings = weights[HEAD] is weights[EMBEDDING]
     model.identity += 1  # the keys in a cache that it filled are no longer its own
+    if has_tokenizer:
+        model.origin = Origin.of(source)
     note_vocabulary(model)
     model.eval().requires_grad_(False)  # training would otherwise change the base model, and not the adapter
 

@@ -9,6 +9,7 @@ import transformers
 
 import fa_models
 from fa_models.scripts.main import main
+from tests.integrations.loras import trained_lora
 
 from .vocabularies import save, sentencepiece
 
@@ -88,3 +89,30 @@ def test_a_stop_string_is_found_in_a_run_of_byte_tokens_but_not_in_the_prompt(ge
 
     options = {"logits_processor": [script], "max_new_tokens": len(whole) - len(prompt)}
     assert generator("a\n", stop_sequence=stop, **options)[0]["generated_text"] == "a\n🦙日本語\n"
+
+
+def test_none_leaves_a_pipelines_option_at_its_default(generator):
+    unset = dict.fromkeys(("return_full_text", "add_special_tokens", "skip_special_tokens"))
+    for options in ({}, {"return_tensors": True}, {"sequence_bias": {(1,): 1e4}}):
+        assert generator("a", **unset, **options) == generator("a", **options)
+
+
+def test_a_calls_generation_config_wins_over_the_pipelines_own_settings(generator):
+    config = fa_models.GenerationConfig(max_new_tokens=3)
+    assert generator("a", generation_config=config) == [{"generated_text": "a the the the"}]
+
+
+def test_a_pipeline_takes_the_tokenizer_that_belongs_to_its_model(folder, tmp_path):
+    pytest.importorskip("peft")
+    model, tokenizer = (
+        auto.from_pretrained(folder) for auto in (fa_models.AutoModelForCausalLM, fa_models.AutoTokenizer)
+    )
+    model.save_pretrained(tmp_path / "inner")
+    trained_lora(model).save_pretrained(tmp_path / "adapter")
+    assert len(fa_models.pipeline(model=tmp_path / "adapter").tokenizer) == len(tokenizer)
+    tokenizer.add_tokens("<new>")
+    for name in ("inner", "adapter"):
+        tokenizer.save_pretrained(tmp_path / name)
+    inner = fa_models.AutoModelForCausalLM.from_pretrained(tmp_path, subfolder="inner")
+    for model in (tmp_path / "adapter", fa_models.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"), inner):
+        assert len(fa_models.pipeline(model=model).tokenizer) == len(tokenizer)
