@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -38,6 +38,7 @@ class ModelConfig:
     other_model_types: ClassVar[tuple[str, ...]] = ()
     is_encoder_decoder: ClassVar[bool] = False
     overflows_float16: ClassVar[bool] = False  # whatever dtype its checkpoints are stored in
+    _assigned = frozenset[str]()  # the keys that are no fields, and that the caller set rather than the file
 
     vocab_size: int
     hidden_size: int
@@ -87,7 +88,7 @@ class ModelConfig:
 
     def __setattr__(self, name: str, value: Any) -> None:
         # An assignment in another spelling must reach the field that the model reads.
-        vars(self).update(_fields({name: value}))
+        self.update({name: value})
 
     @property
     def layer_windows(self) -> list[int | None]:
@@ -169,7 +170,9 @@ class ModelConfig:
         overrides = aliases.config_fields(overrides)
         for name in overrides.keys() - known:
             validation.refuse_unknown(cls.__name__, name, known)
-        return cls(**{**aliases.config_fields(values), **overrides})
+        config = cls(**{**aliases.config_fields(values), **overrides})
+        config._note_assigned(overrides)
+        return config
 
     @classmethod
     def from_pretrained(cls: type[Config], name_or_path: str | os.PathLike[str], **options: Any) -> Config:
@@ -191,6 +194,11 @@ class ModelConfig:
 
     def update(self, values: Mapping[str, Any]) -> None:
         vars(self).update(_fields(dict(values)))
+        self._note_assigned(values)
+
+    def _note_assigned(self, names: Iterable[str]) -> None:
+        if others := [name for name in names if not name.startswith("_") and name not in self.__dataclass_fields__]:
+            self._assigned = self._assigned.union(others)
 
     def get_text_config(self: Config, **_: Any) -> Config:
         """peft calls this to find the text model's config inside a multimodal one."""

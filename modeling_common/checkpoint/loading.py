@@ -42,7 +42,9 @@ def from_pretrained(
     quantizing.check_choice(quantize := options.pop("quantize", None))
     with model_and_adapter(Source.from_options(name_or_path, options)) as (source, adapter):
         values = config_in(source, model_class.config_class.model_type) if config is None else config.to_dict()
+        assigned = getattr(config, "_assigned", ())
         config = model_class.config_class.from_dict({**values, "_name_or_path": source.name}, **options)
+        config._note_assigned(assigned)
         model = skeleton(model_class, config)
         if splitter:
             splitter.check(config)

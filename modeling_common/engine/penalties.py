@@ -38,7 +38,7 @@ class Penalties:
             raise ValueError(f"forced_bos_token_id is out of range for a vocab_size of {vocab_size}.")
         ends = [(token,) for token in settings.eos_token_id]  # as in transformers, these can't be bad words
         bans = [(words, -math.inf) for words in settings.bad_words_ids if words not in ends]
-        biases = {"sequence_bias": list(settings.sequence_bias), "bad_words_ids": bans}
+        biases = {"sequence_bias": list(dict(settings.sequence_bias).items()), "bad_words_ids": bans}
         self.biases = [Bias(name, pairs, vocab_size, device) for name, pairs in biases.items() if pairs]
         self.reads_history = bool(self.biases or settings.repetition_penalty != 1 or settings.no_repeat_ngram_size)
         self.counts_tokens = bool(settings.presence_penalty or settings.frequency_penalty)

@@ -32,6 +32,7 @@ FILE = "generation_config.json"
 OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 OF_A_DRAFT = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
 SCHEDULES = ("constant", "heuristic", "heuristic_transient")
+OF_SPEED = (*OF_A_DRAFT, "prompt_lookup_num_tokens", "max_matching_ngram_size", "max_cache_len", "prefill_chunk_size")
 OF_BEAMS = ("length_penalty", "early_stopping")
 MOST_LOOKED_UP = {"prompt_lookup_num_tokens": 1024, "max_matching_ngram_size": 64}  # more would only be slower
 
@@ -217,6 +218,11 @@ class GenerationConfig:
         for name in ("seed", "min_length", "min_new_tokens", "no_repeat_ngram_size"):
             if isinstance(values.get(name), int) and values[name] < 0:
                 del values[name]
+        for name in values.keys() & OF_SPEED:
+            try:
+                Settings(**{name: values[name]})
+            except ValueError:
+                del values[name]
         return cls.from_dict(values)
 
     @classmethod
@@ -300,6 +306,13 @@ def resolve_settings(model_config: Any, passed: Any, arguments: dict[str, Any], 
         warnings.warn(f"Decoding greedily, so {' and '.join(idle)} change nothing. Pass do_sample=True.", stacklevel=4)
     bounded: dict[str, Any] = {name: min(getattr(settings, name), most) for name, most in MOST_LOOKED_UP.items()}
     return dataclasses.replace(settings, **bounded, compile=settings.compile and not settings.disable_compile)
+
+
+def refuse_misplaced(config: ModelConfig, arguments: dict[str, Any], generation_config: Any) -> None:
+    """Older scripts assign settings to the model's config, where nothing reads them."""
+    for name in sorted(config._assigned & {*FIELDS, *REFUSED} - {"seed", "cache_implementation", *arguments}):
+        if getattr(config, name, None) not in (None, getattr(generation_config, name, None)):
+            validation.refuse(f"Setting config.{name}", "pass it to generate, or set it on model.generation_config")
 
 
 def _idle(values: dict[str, Any]) -> tuple[str, ...]:

@@ -60,6 +60,8 @@ def test_a_refused_setting_is_named_as_an_argument_an_assignment_and_a_key_in_a_
         {"cache_implementation": "static", "max_cache_len": 300, "compile_config": {"fullgraph": True}},
         {"bad_words_ids": [], "force_words_ids": [], "suppress_tokens": [], "sequence_bias": {}, "max_length": -1},
         {"output_attentions": True, "prompt_lookup_num_tokens": 3, "seed": -1, "min_length": -1, "chat_format": "x"},
+        {"max_matching_ngram_size": 0, "prompt_lookup_num_tokens": -1, "max_cache_len": 0, "prefill_chunk_size": -1},
+        {"num_assistant_tokens": -1, "num_assistant_tokens_schedule": "other", "assistant_confidence_threshold": -1},
     ],
     ids=str,
 )
@@ -103,3 +105,24 @@ def test_disable_compile_turns_replay_off():
 def test_max_cache_len_sizes_a_static_cache():
     settings = {"cache_implementation": "static", "max_cache_len": 512, "return_dict_in_generate": True}
     assert tiny.load().generate(IDS, max_new_tokens=1, **settings).past_key_values.max_cache_len == 512
+
+
+def test_a_setting_that_was_put_on_the_models_config_is_refused(tmp_path):
+    assigned, updated = with_file(tmp_path, {"repetition_penalty": 2.0}, "config.json"), tiny.load()
+    expected = assigned.generate(IDS, repetition_penalty=5.0)
+    assigned.config.repetition_penalty = 5.0
+    updated.config.update({"repetition_penalty": 5.0})
+    overridden = AutoModelForCausalLM.from_pretrained(tmp_path / "model", repetition_penalty=5.0)
+    for model in (assigned, updated, overridden, tiny.load(config=assigned.config)):
+        for call in (model.generate, model.generate_batch):
+            with pytest.raises(ValueError, match=r"config\.repetition_penalty.*generation_config"):
+                call(IDS)
+        assert torch.equal(model.generate(IDS, repetition_penalty=5.0), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"labels": IDS}, {"sequence_bias": [[[5], 9.0], [[5], -1.0]]}], ids=["labels", "bias"]
+)
+def test_labels_and_the_earlier_bias_of_a_sequence_are_ignored_as_by_transformers(options):
+    ours, theirs = (model.generate(IDS, max_new_tokens=3, **options) for model in (tiny.load(), tiny.oracle("llama")))
+    assert torch.equal(ours, theirs)
