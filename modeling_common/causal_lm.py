@@ -68,7 +68,7 @@ class CausalLM(Trainable):
         cache = aliases.either(past_key_values=past_key_values, cache=cache)
         if cache is not None:
             require_cache(cache)
-        elif use_cache:
+        elif use_cache and not (self.is_gradient_checkpointing and self.training and torch.is_grad_enabled()):
             cache = DynamicCache(self.config)
         logits_to_keep = num_logits_to_keep if logits_to_keep is None else logits_to_keep
         output_attentions = self.config.output_attentions if output_attentions is None else output_attentions
@@ -92,6 +92,8 @@ class CausalLM(Trainable):
             states = call.checks.choose(hidden[:, kept], math.nan)
             logits = None if headless else self.logits(states)
             loss = None if logits is None else self._loss(logits, labels, others)
+            if loss is not None:
+                call.warn_of_labels_after_padding(labels, others, kept)
             call.commit(input_ids, hidden)
         output = CausalLMOutput.of(
             loss=loss,
@@ -154,6 +156,18 @@ class CausalLM(Trainable):
     def get_decoder(self) -> "Headless":
         return self.base_model
 
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @vocab_size.setter
+    def vocab_size(self, size: int) -> None:
+        self.config.vocab_size = size
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        return True
+
     def set_input_embeddings(self, embeddings: nn.Module) -> None:
         self.model.embed_tokens = embeddings
         self.config.vocab_size = getattr(embeddings, "num_embeddings", self.config.vocab_size)
@@ -174,8 +188,10 @@ class CausalLM(Trainable):
 class Headless:
     """The decoder as transformers offers it: called with `forward`'s arguments, it gives `last_hidden_state`."""
 
+    _model: CausalLM
+
     def __init__(self, model: CausalLM) -> None:
-        self._model = model
+        vars(self)["_model"] = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.standard_forward(*args, headless=True, **kwargs)  # trl replaces `forward`, and calls this
@@ -184,6 +200,12 @@ class Headless:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._model.model, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Headless, (self._model,)
 
 
 def _pop_splitter(options: dict[str, Any]) -> loading.Splitter | None:

@@ -108,6 +108,13 @@ def test_base_model_gives_the_final_states(family):
     assert model.num_parameters(only_trainable=True) == (0 if family == "gemma2" else model.lm_head.weight.numel())
 
 
+def test_base_model_can_be_edited_and_copied():
+    model = tiny.load()
+    model.base_model.norm = norm = torch.nn.Identity()
+    assert model.model.norm is norm
+    assert torch.equal(copy.deepcopy(model.base_model)(IDS)[0], model.base_model(IDS)[0])
+
+
 def test_assignments_to_the_config_are_honoured_or_refused():
     model = tiny.load()
     assert model.config.is_encoder_decoder is False

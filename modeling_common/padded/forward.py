@@ -1,5 +1,6 @@
 """One `forward`: checks a padded batch, translates it for the step, and translates the results back into columns."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,7 +19,7 @@ from . import masks
 from .cache import StaticCache
 from .columns import OPAQUE, PADDING, Past
 from .documents import DESCRIPTIONS, Documents, document_starts, require_described
-from .inputs import check_position_ids, checked_token_ids
+from .inputs import check_position_ids, checked_token_ids, ignored_label
 from .padding import Padding
 
 
@@ -177,6 +178,20 @@ class PaddedCall:
             real = torch.cat((self.cache.tokens[: len(real), : self.cache.get_seq_length()] != PADDING, real), dim=1)
         positions = (real.cumsum(1) - 1).clamp(min=0)
         return weights.take_along_dim(positions[:, None, None], dim=3) * real[:, None, None]
+
+    def warn_of_labels_after_padding(self, labels: Tensor | None, others: dict[str, Any], kept: Tensor | slice) -> None:
+        if self.padding is None or self.checks.in_graph:
+            return
+        real, targets = self.padding.real[:, kept], others.get("shift_labels")
+        if targets is None:
+            assert labels is not None
+            real, targets = real[:, :-1], labels[:, 1:]
+        if ((targets.to(real.device) != ignored_label(others)) & ~real).any():
+            warnings.warn(
+                "Some labels are predicted from padding, so the loss differs from transformers'. Pad on the right "
+                '(tokenizer.padding_side = "right"), and give the padding the label -100.',
+                stacklevel=2,
+            )
 
     def commit(self, input_ids: Tensor | None, hidden: Tensor) -> None:
         if self.cache is None:

@@ -55,7 +55,6 @@ def check_inputs(
 def _check_labels(
     labels: Tensor | None, others: dict[str, Any], inputs: Tensor, kept: int | Tensor | None, vocab_size: int
 ) -> None:
-    ignored = IGNORED_LABEL if others.get("ignore_index") is None else others["ignore_index"]
     if not isinstance(others.get("num_items_in_batch"), Tensor | None):
         validation.require_positive("num_items_in_batch", others["num_items_in_batch"])
     name = "labels"
@@ -68,7 +67,11 @@ def _check_labels(
     shape = batch, len(kept) if isinstance(kept, Tensor) else min(kept, tokens) if kept else tokens
     if labels.shape != shape:
         raise ValueError(f"{name} must have the shape of the logits that are kept, {shape}, not {tuple(labels.shape)}.")
-    _require_within(name, labels.masked_fill(labels == ignored, 0), 0, vocab_size)
+    _require_within(name, labels.masked_fill(labels == ignored_label(others), 0), 0, vocab_size)
+
+
+def ignored_label(others: dict[str, Any]) -> int:
+    return IGNORED_LABEL if others.get("ignore_index") is None else others["ignore_index"]
 
 
 def _require_within(name: str, indices: Tensor, start: int, stop: int) -> None:

@@ -23,7 +23,8 @@ def resize_token_embeddings(
         size += -size % pad_to_multiple_of
     if size == len(embedding.weight) == len(head.weight) == self.config.vocab_size:
         return embedding
-    if not (isinstance(embedding, nn.Embedding) and isinstance(head, nn.Linear)):
+    has_lora = hasattr(embedding, "lora") or hasattr(head, "lora")  # from `load_adapter`, which keeps their classes
+    if has_lora or not (isinstance(embedding, nn.Embedding) and isinstance(head, nn.Linear)):
         validation.refuse("Resizing embeddings that an adapter wraps", "resize them before adding the adapter")
     if self.ranks.size > 1 or any(type(layer.weight) not in PLAIN_TYPES for layer in (embedding, head)):
         validation.refuse("Resizing quantised or split embeddings", "resize the plain model, and save it")

@@ -146,3 +146,10 @@ def test_a_pickled_adapter_is_never_read(adapter):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(FileNotFoundError, match=r"\.bin"):
         AutoModelForCausalLM.from_pretrained(adapter)
+
+
+@pytest.mark.parametrize("table", ["embeddings", "head"])
+def test_a_table_with_an_adapter_is_not_resized(table, tmp_path):
+    trained_lora(load_in_transformers(), **OPTIONS[table]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="resize them before adding the adapter"):
+        AutoModelForCausalLM.from_pretrained(tmp_path).resize_token_embeddings(130)

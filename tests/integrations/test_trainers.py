@@ -150,3 +150,8 @@ def test_sft_trainer(small, arguments, tmp_path):
 def test_sft_trainer_under_autocast(small, tmp_path):
     ours, theirs = (outcome(make_sft_trainer(each, small, tmp_path, bf16=True)) for each in (fa_models, transformers))
     torch.testing.assert_close(ours["steps"], theirs["steps"], atol=0, rtol=0.05)
+
+
+def test_sft_trainer_takes_another_checkpoints_chat_template(small, tmp_path):
+    other = vocabularies.save(tmp_path / "other", vocabularies.byte_level(), eos_token="<|end|>")
+    assert_trains_as_transformers(make_sft_trainer, small, tmp_path, with_lora=False, chat_template_path=str(other))

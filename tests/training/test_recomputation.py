@@ -54,3 +54,11 @@ def test_a_frozen_model_gives_gradients_to_its_inputs_when_asked():
     assert torch.autograd.grad(out.loss, out.hidden_states[0])[0].any()
     model.disable_input_require_grads()
     assert not model(IDS).logits.requires_grad
+
+
+def test_use_cache_gives_way_to_it():
+    ours, theirs = both()
+    for model in (ours, theirs):
+        model.gradient_checkpointing_enable()
+    assert_same_gradients(ours, theirs, input_ids=IDS, labels=IDS, use_cache=True)
+    assert ours.eval()(IDS, use_cache=True).past_key_values.get_seq_length() == IDS.shape[1]
