@@ -99,6 +99,8 @@ def _new_weights(
 
     for name, tensor in originals.items():
         replace(name, tensor, with_its_twin=True)
+    # A tied head follows the embedding's trained tokens unless it has its own. The embedding never follows the head.
+    head_follows = "trainable_tokens_delta" not in layers.get(HEAD.removesuffix(".weight"), ())
     for layer, parts in layers.items():
         if (rows := parts.pop("trainable_tokens_delta", None)) is not None:
             table, indices = _expanded(weights[f"{layer}.weight"]), settings.get("trainable_token_indices") or []
@@ -106,7 +108,7 @@ def _new_weights(
                 indices = next((value for name, value in indices.items() if layer.endswith(name)), [])
             if rows.shape != (len(indices), table.shape[1]) or not all(0 <= index < len(table) for index in indices):
                 raise ValueError(f"The adapter's trainable_token_indices do not fit its rows, or the model's {layer}.")
-            replace(f"{layer}.weight", table.index_put((torch.tensor(indices),), rows.float()), with_its_twin=True)
+            replace(f"{layer}.weight", table.index_put((torch.tensor(indices),), rows.float()), head_follows)
     for layer, parts in layers.items():  # peft trains a copy of each of its modules_to_save, which unties a table
         for part in parts.keys() & {"weight", "bias"}:
             replace(f"{layer}.{part}", parts.pop(part), with_its_twin=False)

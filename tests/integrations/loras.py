@@ -16,6 +16,8 @@ OPTIONS = {
     "whole embeddings": {"modules_to_save": ["embed_tokens"]},
     "tied tables": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "tokens": {"trainable_token_indices": list(range(1, 128, 2))},
+    "head's tokens": {"trainable_token_indices": {"lm_head": list(range(1, 128, 2))}},
+    "other tokens in each": {"trainable_token_indices": {"embed_tokens": [*range(64)], "lm_head": [*range(64, 128)]}},
 }
 
 
