@@ -151,6 +151,40 @@ def test_either_model_may_cross_longropes_threshold(any_count, long_one):
     assert torch.equal(model.generate(**call, assistant_model=draft), model.generate(**call))
 
 
+def test_no_guess_is_checked_across_longropes_threshold():
+    """The draft is pinned to the short table, so that its guess at the threshold is right."""
+    model = load("phi3", **tiny.LONGROPE)
+    draft = copy.deepcopy(model)
+    draft.config.rope_table = "short"
+    call = {"max_new_tokens": 14, "return_dict_in_generate": True, "output_logits": True}
+    logits = model.generate(PROMPT, **call, assistant_model=draft, **THREE).logits
+    torch.testing.assert_close(logits, model.generate(PROMPT, **call).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("rope", "later_widths"),
+    [
+        (tiny.LONGROPE, [4]),
+        ({"max_position_embeddings": 16, "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, [1] * 4),
+    ],
+)
+def test_a_round_of_guesses_ends_where_the_drafts_rope_does(rope, later_widths):
+    model, draft = load("phi3"), load("phi3" if rope is tiny.LONGROPE else "llama", **rope)
+    never_guessed = [lambda _, scores: -scores]
+    call = {"input_ids": torch.tensor([tiny.tokens(13)]), "max_new_tokens": 8, "logits_processor": never_guessed}
+    widths = target_steps(model, **call, assistant_model=draft, **THREE)[1]
+    assert widths[: 3 + len(later_widths)] == [4, 3, 2, *later_widths]
+
+
+def test_the_draft_forgets_the_last_request_in_a_slot():
+    model = load("llama")
+    draft = copy.deepcopy(model)
+    draft.generation_config.update(**THREE)
+    with watching.steps(model) as steps:
+        model.generate_batch(ROWS, max_sequences=1, max_new_tokens=9, assistant_model=draft)
+    assert [step[0] for step in steps] == [width for row in ROWS for width in (len(row), 4, 4)]
+
+
 def test_trimmed_windows_take_back_wrong_guesses_without_recomputing(any_count):
     model = load("mistral", max_position_embeddings=512)
     call = {"input_ids": PROMPT, "max_new_tokens": 200}
