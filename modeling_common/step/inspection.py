@@ -115,12 +115,12 @@ class ChangeDetector(MoveDetector):
         self._called = [function for kind in kinds for function in globals_called_by(kind)]
         editable = {id(x): x for x in (*inspection.tensors, *inspection.memory) if not x.is_inference()}
         self._editable = [*editable.values()]
-        self._modules = modules
+        self._watched = modules
         self._values, self._edits = self._current(), self._edits_so_far()
 
     def _current(self) -> list[Any]:
         called = (namespace.get(name) for namespace, name in self._called)
-        return [*chain.from_iterable(self._filled), *called, *map(type, self._modules)]
+        return [*chain.from_iterable(self._filled), *called, *map(type, self._watched)]
 
     def _edits_so_far(self) -> list[Any]:
         """Assigning a transposed view to `.data` is not counted as an edit, and keeps the address."""

@@ -62,6 +62,20 @@ def test_is_overridden(compiled):
             assert internals.is_overridden()
 
 
+def test_call_watcher():
+    """It is ours, so the native kernels don't step aside for it."""
+    seen = []
+
+    class Watcher(internals.CallWatcher):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Watcher():
+        assert torch.ones(1).tolist() == [1] and not internals.is_overridden()
+    assert seen == [torch.ones, torch.Tensor.tolist]
+
+
 def test_linked_libraries():
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
