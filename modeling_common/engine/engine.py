@@ -93,7 +93,7 @@ class Engine:
     ) -> Request:
         """Queues a prompt, with `generate`'s settings for it alone. A request that can't be served raises here."""
         model, tokenizer_eos = self.model, getattr(tokenizer, "eos_token_id", None)
-        settings = resolve_settings(model.generation_config, generation_config, arguments, tokenizer_eos)
+        settings = resolve_settings(model, generation_config, arguments, tokenizer_eos)
         refuse_batch_settings(settings, {**(generation_config.to_dict() if generation_config else {}), **arguments})
         prompt = checked_prompt(prompt_ids, model.config.vocab_size)
         new_tokens = settings.new_token_budget(len(prompt), model.config.max_position_embeddings)

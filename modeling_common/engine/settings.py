@@ -15,6 +15,7 @@ from typing import Any
 from ..config import ModelConfig
 from ..files.replacing import replacing
 from ..files.source import Source
+from ..step.model import LanguageModel
 from ..support import validation
 from .refusals import ONLY_HOW, REFUSED, UNUSED, refuse_what_applies
 
@@ -279,11 +280,13 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return () if value is None else tuple(value) if isinstance(value, list | tuple | set) else (value,)
 
 
-def resolve_settings(model_config: Any, passed: Any, arguments: dict[str, Any], tokenizer_eos: int | None) -> Settings:
-    """Arguments win over `passed`, and that over the model's config. An argument of None turns a setting off."""
+def resolve_settings(
+    model: LanguageModel, passed: Any, arguments: dict[str, Any], tokenizer_eos: int | None
+) -> Settings:
+    """Arguments win over `passed`, and that over the model's own. An argument of None turns a setting off."""
     from_call = {**({} if passed is None else GenerationConfig.from_dict(passed.to_dict()).to_dict()), **arguments}
     GenerationConfig(**arguments)  # refuses misspelt names
-    values = GenerationConfig.from_dict(model_config.to_dict()).to_dict()
+    values = GenerationConfig.from_dict(model.generation_config.to_dict() | _put_on(model.config)).to_dict()
     if from_call.get("max_length") is not None:
         values.pop("max_new_tokens", None)
     values.update(from_call)
@@ -308,11 +311,10 @@ def resolve_settings(model_config: Any, passed: Any, arguments: dict[str, Any], 
     return dataclasses.replace(settings, **bounded, compile=settings.compile and not settings.disable_compile)
 
 
-def refuse_misplaced(config: ModelConfig, arguments: dict[str, Any], generation_config: Any) -> None:
-    """Older scripts assign settings to the model's config, where nothing reads them."""
-    for name in sorted(config._assigned & {*FIELDS, *REFUSED} - {"seed", "cache_implementation", *arguments}):
-        if getattr(config, name, None) not in (None, getattr(generation_config, name, None)):
-            validation.refuse(f"Setting config.{name}", "pass it to generate, or set it on model.generation_config")
+def _put_on(config: ModelConfig) -> dict[str, Any]:
+    """Scripts for transformers 4 assign settings to the model's config."""
+    names = config._assigned & {*FIELDS, *REFUSED} - {"seed", "cache_implementation"}
+    return {name: value for name in sorted(names) if (value := getattr(config, name, None)) is not None}
 
 
 def _idle(values: dict[str, Any]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..engine.draft import Draft
 from ..engine.engine import without_gradients
 from ..engine.sampling import Processor, Sampler
-from ..engine.settings import GenerationConfig, refuse_misplaced, resolve_settings
+from ..engine.settings import GenerationConfig, resolve_settings
 from ..engine.stopping import Criterion, Stopper
 from ..padded.cache import StaticCache
 from ..padded.outputs import GenerateOutput
@@ -46,10 +46,9 @@ def generate(
     """Continues a batch of prompts, and returns them with their new tokens. docs/generation.md lists the settings."""
     with _closing(streamer), without_gradients():
         _refuse_prompt_tuning(self)
-        refuse_misplaced(self.config, arguments, generation_config or self.generation_config)
         arguments.pop("labels", None)  # a training batch is often passed whole, and transformers ignores them too
         tokenizer_eos = getattr(tokenizer, "eos_token_id", None)
-        settings = resolve_settings(self.generation_config, generation_config, arguments, tokenizer_eos)
+        settings = resolve_settings(self, generation_config, arguments, tokenizer_eos)
         input_ids = aliases.either(inputs=inputs, input_ids=input_ids)
         if input_ids is None and inputs_embeds is None and settings.bos_token_id is not None:
             input_ids, attention_mask = torch.tensor([[settings.bos_token_id]]), torch.tensor([[1]])

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from ..engine.engine import Engine
 from ..engine.request import Request, checked_prompt
-from ..engine.settings import GenerationConfig, refuse_misplaced, resolve_settings
+from ..engine.settings import GenerationConfig, resolve_settings
 from ..step.model import LanguageModel
 from ..support import validation
 
@@ -32,8 +32,7 @@ def generate_batch(
     if not prompts:
         return {}
     extras = {name: arguments.pop(name) for name in OF_A_REQUEST if name in arguments}
-    refuse_misplaced(self.config, arguments, generation_config or self.generation_config)
-    settings = resolve_settings(self.generation_config, generation_config, arguments, None)
+    settings = resolve_settings(self, generation_config, arguments, None)
     context = self.config.max_position_embeddings
     longest = max(len(prompt) + settings.new_token_budget(len(prompt), context) for prompt in prompts)
     slots = min(max_sequences, len(prompts) * settings.num_return_sequences)

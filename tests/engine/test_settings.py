@@ -107,17 +107,20 @@ def test_max_cache_len_sizes_a_static_cache():
     assert tiny.load().generate(IDS, max_new_tokens=1, **settings).past_key_values.max_cache_len == 512
 
 
-def test_a_setting_that_was_put_on_the_models_config_is_refused(tmp_path):
+def test_a_setting_that_was_put_on_the_models_config_applies(tmp_path):
     assigned, updated = with_file(tmp_path, {"repetition_penalty": 2.0}, "config.json"), tiny.load()
-    expected = assigned.generate(IDS, repetition_penalty=5.0)
-    assigned.config.repetition_penalty = 5.0
-    updated.config.update({"repetition_penalty": 5.0})
-    overridden = AutoModelForCausalLM.from_pretrained(tmp_path / "model", repetition_penalty=5.0)
+    plain, expected = assigned.generate(IDS), assigned.generate(IDS, repetition_penalty=0.1)
+    assert not torch.equal(plain, expected)
+    assigned.config.repetition_penalty = 0.1
+    updated.config.update({"repetition_penalty": 0.1})
+    overridden = AutoModelForCausalLM.from_pretrained(tmp_path / "model", repetition_penalty=0.1)
     for model in (assigned, updated, overridden, tiny.load(config=assigned.config)):
-        for call in (model.generate, model.generate_batch):
-            with pytest.raises(ValueError, match=r"config\.repetition_penalty.*generation_config"):
-                call(IDS)
-        assert torch.equal(model.generate(IDS, repetition_penalty=5.0), expected)
+        assert torch.equal(model.generate(IDS), expected)
+        assert model.generate_batch(IDS)["req_0"].generated_tokens == expected[0, IDS.shape[1] :].tolist()
+        assert torch.equal(model.generate(IDS, repetition_penalty=None), plain)
+    assigned.config.guidance_scale = 2.0
+    with pytest.raises(ValueError, match="guidance_scale"):
+        assigned.generate(IDS)
 
 
 @pytest.mark.parametrize(
