@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ def write(module: ModelWithCache, file_format: str, path: Path) -> None:
         if file_format == "executorch":
             lower(module).write_to_file(file)
             return
-        torch.export.save(with_standard_operators(module.trace()), patient := _DefersErrors(file))
+        patient = _DefersErrors(file)
+        torch.export.save(with_standard_operators(module.trace()), cast(BinaryIO, patient))
         if patient.error:
             raise patient.error
 

@@ -21,7 +21,8 @@ def choose(models: list[CausalLM], slots: int | None, context: int | None) -> tu
     if slots is None:
         most = CPU_SLOTS if device.type == "cpu" else ACCELERATOR_SLOTS
         slots = max(1, min(most, tokens // (context or min(longest, USEFUL_CONTEXT))))
-    if context is None and (context := min(longest, tokens // slots // 256 * 256)) == 0:
+    context = context or min(longest, tokens // slots // 256 * 256)
+    if not context:
         raise MemoryError(f"The free memory holds only {tokens} tokens of cache. Try --quantize, or fewer sequences.")
     return slots, context
 
