@@ -58,7 +58,8 @@ def products_of_a_layer(name):
         return [(weight.shape[1], partial(ops.linear, weight=weight, bias=None)) for weight in random_weights(LAYER)]
     format, products = FORMATS[name], []
     for outputs, inputs in LAYER:
-        rows = format.to_blocks(torch.randn(16, inputs)).repeat(outputs // 16, 1)
+        # The time doesn't depend on the codes, and two of this byte make an ordinary scale in any format.
+        rows = torch.full((outputs, inputs // format.block_size * format.block_bytes), 0x2C, dtype=torch.uint8)
         blocks = QuantizedWeight.from_blocks(rows, format, DTYPE).blocks
         (held,) = allocate([blocks.shape], CPU, torch.uint8)
         arguments = {"blocks": held.copy_(blocks), "format_name": name, "outputs": outputs, "bias": None}
