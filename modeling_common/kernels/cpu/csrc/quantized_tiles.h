@@ -16,6 +16,8 @@ INLINE void add_run(Ints (&totals)[TOKENS][VECTORS], const Source* rows, const R
             UNROLL for (int word = first; word < first + DOTS; word++) {
                 Bits codes[VECTORS];
                 UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = rows[v].codes(run, word, plane);
+                // gcc would load them again for each token of a small tile, and 9 tokens would take longer than 12.
+                if constexpr (HAS_DOT) UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = in_register(codes[v]);
                 EACH_SUM partials[t][v] = in_register(add_dot(partials[t][v], codes[v], x[t].word(run * WORDS + word)));
             }
             EACH_SUM {
