@@ -49,7 +49,7 @@ class StepTimes:
 class Record:
     """How good the draft has been for one sequence: its hits, over the hits that its confidence promised."""
 
-    PRIOR, FADE_BY_GUESS, FADE_BY_TOKEN = 2.0, 0.97, 0.995  # fading by the token makes an idle draft try again
+    PRIOR, FADE_BY_GUESS, FADE_BY_TOKEN = 1.0, 0.97, 0.995  # fading by the token makes an idle draft try again
 
     hits: float = 0
     promised: float = 0
